@@ -1,0 +1,1 @@
+"""The `embedckpt` command: parse, call the library, print."""

@@ -1,0 +1,1 @@
+"""Checkpoints of large embedding tables."""

@@ -1,0 +1,1 @@
+"""What every layer needs: errors, dtypes, checksums, buffers and records. No I/O."""

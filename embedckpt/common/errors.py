@@ -1,0 +1,86 @@
+"""The errors a caller can meet. Each class is one exit code of the command."""
+
+from __future__ import annotations
+
+import difflib
+import json
+from collections.abc import Iterable
+from typing import ClassVar
+
+_MOST_LISTED = 8
+
+
+class EmbedckptError(Exception):
+    """A failure that names the file, the tensor, what was expected, what was found and the remedy."""
+
+    exit_code: ClassVar[int] = 5
+    kind: ClassVar[str] = "system"
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        file: object = None,
+        tensor: str | None = None,
+        expected: str | None = None,
+        found: str | None = None,
+        remedy: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.file = None if file is None else str(file)
+        self.tensor = tensor
+        self.expected = expected
+        self.found = found
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        lines = [f"{self.file}: {self.message}" if self.file else self.message]
+        details = {"expected:": self.expected, "found:": self.found, "remedy:": self.remedy}
+        lines += [f"  {label:<9} {text}" for label, text in details.items() if text]
+        return "\n".join(lines)
+
+
+class RequestError(EmbedckptError):
+    """The request cannot be met: the input is missing, ambiguous or mismatched."""
+
+    exit_code = 2
+    kind = "request"
+
+
+class DamagedDataError(EmbedckptError):
+    """Data is damaged: a checksum fails, a file is cut short or a piece is missing."""
+
+    exit_code = 3
+    kind = "damage"
+
+
+class ConflictError(EmbedckptError):
+    """Another process holds the lock, committed first or changed the source. Try again."""
+
+    exit_code = 4
+    kind = "conflict"
+
+
+class StorageError(EmbedckptError):
+    """The system failed: the disk is full, say, or a permission is missing."""
+
+
+def quoted(name: str) -> str:
+    """Quote a name from a user or a file, with control characters made visible."""
+    return json.dumps(name, ensure_ascii=not name.isprintable())
+
+
+def listed(names: Iterable[str]) -> str:
+    """Quote the first few names, and count the rest."""
+    everything = list(names)
+    shown = ", ".join(map(quoted, everything[:_MOST_LISTED])) or "none"
+    more = len(everything) - _MOST_LISTED
+    return f"{shown} and {more:,} more" if more > 0 else shown
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A remedy for a name that is not among `choices`: the nearest one, or else the list."""
+    options = list(choices)
+    close = difflib.get_close_matches(word, options, n=1)
+    return f"did you mean {quoted(close[0])}?" if close else f"use one of {listed(options)}"

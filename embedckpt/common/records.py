@@ -1,0 +1,97 @@
+"""Frozen dataclasses to and from JSON, checked against their annotations at the edge.
+
+The field names of a stored record are part of a stored format: add fields, with defaults, and never
+rename one. Unknown fields are ignored, so that a later release can add some.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import types
+import typing
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, Literal, TypeVar, Union
+
+T = TypeVar("T")
+
+# JSON has no spelling for these, and a clipping limit can be infinite.
+_NON_FINITE = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
+
+
+def to_json(value: Any) -> Any:
+    """Plain JSON values for a record. A float that is not finite becomes its name."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else json.dumps(value)
+    if isinstance(value, Mapping):
+        return {key: to_json(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [to_json(item) for item in value]
+    return {field.name: to_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
+
+
+def encode(record: object) -> bytes:
+    """A record as compact ASCII JSON."""
+    return json.dumps(to_json(record), separators=(",", ":")).encode("ascii")
+
+
+def parse_json(data: bytes | str) -> Any:
+    """Parse JSON, raising ValueError for anything wrong with it, absurd nesting included."""
+    try:
+        return json.loads(data)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def from_json(kind: type[T], value: Any) -> T:
+    """The record of this `kind` that plain JSON values describe, or ValueError."""
+    return typing.cast(T, _convert(kind, value, kind.__name__))
+
+
+@cache
+def _fields(kind: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(kind)
+    return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+
+
+@cache
+def _parts(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    return typing.get_origin(kind), typing.get_args(kind)
+
+
+def _convert(kind: Any, value: Any, where: str) -> Any:
+    if kind is Any or kind is type(value):
+        return value
+    origin, arguments = _parts(kind)
+    if kind is float and type(value) in (int, str):
+        if isinstance(value, int):
+            return float(value)
+        if value in _NON_FINITE:
+            return _NON_FINITE[value]
+    elif origin is Literal and value in arguments:
+        return value
+    elif origin in (Union, types.UnionType):
+        *first, last = sorted(arguments, key=lambda option: (option is str, option is not type(None)))
+        for option in first:
+            try:
+                return _convert(option, value, where)
+            except ValueError:
+                continue
+        return _convert(last, value, where)
+    elif origin is tuple and isinstance(value, list | tuple):
+        kinds = [arguments[0]] * len(value) if arguments[-1] is ... else arguments
+        if len(kinds) == len(value):
+            return tuple(_convert(k, item, where) for k, item in zip(kinds, value, strict=True))
+    elif origin is Mapping and isinstance(value, dict):
+        return {key: _convert(arguments[1], item, where) for key, item in value.items()}
+    elif isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        known = _fields(kind)
+        try:
+            return kind(**{name: _convert(known[name], value[name], name) for name in known if name in value})
+        except TypeError as error:
+            raise ValueError(f"{where}: {error}") from None
+    raise ValueError(f"{where} cannot be {json.dumps(value)[:80]}")

@@ -1,0 +1,1 @@
+"""Containers of named tensors. A format knows bytes and checksums, and not what a table is."""

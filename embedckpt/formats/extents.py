@@ -1,0 +1,254 @@
+"""Tensors stored as raw row-major bytes at known offsets: the reading and writing that formats share."""
+
+from __future__ import annotations
+
+import math
+import threading
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Generic, Protocol, TypeVar
+
+from embedckpt.common.buffers import borrow
+from embedckpt.common.checksums import Crc, PiecewiseCrc
+from embedckpt.common.dtypes import Array, as_bytes
+from embedckpt.common.errors import DamagedDataError, quoted
+from embedckpt.common.ranges import split
+from embedckpt.common.sizes import MIB
+from embedckpt.formats.base import Box, Tensor
+from embedckpt.storage.files import Bytes, Readable
+
+# Bytes are read and summed in steps that stay in the processor's cache.
+_STEP = MIB
+
+
+class Writable(Protocol):
+    def write_at(self, offset: int, data: Bytes) -> None: ...
+
+
+FileT = TypeVar("FileT")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Extent(Generic[FileT]):
+    """One block of a tensor, as `size` raw bytes at `offset` of a file."""
+
+    key: str
+    box: Box
+    file: FileT
+    offset: int
+    size: int
+    #: The CRC that a reader should find, if there is one.
+    checksum: int | None = None
+    #: The CRC of any bytes that the checksum covers before these, such as a header.
+    seed: int = 0
+    big_endian: bool = False
+
+
+def flat_shape(tensor: Tensor) -> tuple[int, ...]:
+    """The shape that a tensor's extents tile: its own, or one axis for a scalar or an encoding."""
+    return tensor.shape if tensor.shape and tensor.encoded_size is None else (tensor.size,)
+
+
+def whole_box(tensor: Tensor) -> Box:
+    return tuple((0, length) for length in flat_shape(tensor))
+
+
+def box_size(box: Box) -> int:
+    return math.prod(stop - start for start, stop in box)
+
+
+def contiguous_boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
+    """Cover the row-major elements `start` to `stop`, in order, with boxes that each are contiguous."""
+    while start < stop:
+        box: list[tuple[int, int]] = []
+        size = 0
+        for axis, length in enumerate(shape):
+            below = math.prod(shape[axis + 1 :])
+            index = start // below % length
+            if size:
+                box.append((0, length))
+            elif start % below == 0 and (count := min((stop - start) // below, length - index)):
+                box.append((index, index + count))
+                size = count * below
+            else:
+                box.append((index, index + 1))
+        yield tuple(box)
+        start += size
+
+
+class Tiling(Generic[FileT]):
+    """The extents that cover one tensor, without gaps or overlaps."""
+
+    def __init__(self, tensor: Tensor, extents: Iterable[Extent[FileT]]) -> None:
+        self._shape = flat_shape(tensor)
+        self.extents = sorted((extent for extent in extents if extent.size), key=lambda extent: extent.box)
+        self._starts = [extent.box[0][0] for extent in self.extents]
+        self._reach = list(accumulate((extent.box[0][1] for extent in self.extents), max))
+        self._row = math.prod(self._shape[1:])
+        self._by_rows = all(e.box[1:] == tuple((0, n) for n in self._shape[1:]) for e in self.extents)
+
+    def _crossing(self, first_row: int, stop_row: int) -> list[Extent[FileT]]:
+        return self.extents[bisect_right(self._reach, first_row) : bisect_left(self._starts, stop_row)]
+
+    def pieces(self, start: int, window: Array) -> Iterator[tuple[Extent[FileT], int, Array]]:
+        """Split a window of elements from `start` on: (extent, first element there, view of the window).
+
+        A view's elements are consecutive in its extent, though not always in the window.
+        """
+        flat = window.reshape(-1)
+        stop = start + flat.size
+        if not flat.size:
+            return
+        if not window.flags.c_contiguous or stop > math.prod(self._shape):
+            raise ValueError("a window must be contiguous and lie inside its tensor")
+        if self._by_rows:
+            for extent in self._crossing(start // self._row, (stop - 1) // self._row + 1):
+                first, last = extent.box[0][0] * self._row, extent.box[0][1] * self._row
+                yield extent, max(start - first, 0), flat[max(first - start, 0) : last - start]
+            return
+        for box in contiguous_boxes(self._shape, start, stop):
+            block, flat = flat[: box_size(box)].reshape([b - a for a, b in box]), flat[box_size(box) :]
+            for extent in self._crossing(*box[0]):
+                first, inside = 0, []
+                for (low, high), (extent_low, extent_high) in zip(box, extent.box, strict=True):
+                    shared = max(low, extent_low)
+                    first = first * (extent_high - extent_low) + shared - extent_low
+                    inside.append(slice(shared - low, max(min(high, extent_high), shared) - low))
+                if (view := block[tuple(inside)]).size:
+                    yield extent, first, view
+
+
+def _small_blocks(view: Array) -> Iterator[Array]:
+    """Cut a strided view, in row-major order, into blocks that fit a small buffer."""
+    for part in split(range(view.size), max(_STEP // view.itemsize, 1)):
+        for box in contiguous_boxes(view.shape, part.start, part.stop):
+            yield view[tuple(slice(*axis) for axis in box)]
+
+
+class ExtentReader:
+    """Reads windows of tensors, and verifies each extent's CRC from the very bytes that were read."""
+
+    def __init__(self, crc: Crc | None, remedy: str = "copy the checkpoint again, or use another step") -> None:
+        self._crc = crc
+        self._remedy = remedy
+        self._lock = threading.Lock()
+        self._unverified: dict[Extent[Readable], PiecewiseCrc] = {}
+
+    def read(self, tiling: Tiling[Readable], start: int, out: Array) -> None:
+        for extent, first, view in tiling.pieces(start, out):
+            position = first * out.itemsize
+            if view.flags.c_contiguous:
+                self._read_piece(extent, position, view)
+                continue
+            for block in _small_blocks(view):
+                staged = borrow("extent", block.shape, block.dtype)
+                self._read_piece(extent, position, staged)
+                block[...] = staged
+                position += staged.nbytes
+
+    def _read_piece(self, extent: Extent[Readable], position: int, out: Array) -> None:
+        if extent.offset + extent.size > extent.file.size:
+            raise cut_short(extent)
+        data = as_bytes(out)
+        if self._crc is None or extent.checksum is None:
+            extent.file.read_into(extent.offset + position, data)
+        else:
+            value = 0
+            for at in range(0, data.size, _STEP):
+                extent.file.read_into(extent.offset + position + at, data[at : at + _STEP])
+                value = self._crc.of(data[at : at + _STEP], value)
+            with self._lock:
+                if extent not in self._unverified:
+                    self._unverified[extent] = PiecewiseCrc(self._crc, extent.size)
+                self._unverified[extent].add(position, data.size, value)
+                if (whole := self._unverified[extent].value) is not None:
+                    del self._unverified[extent]
+                    self._compare(self._crc, extent, whole)
+        if extent.big_endian:
+            out.byteswap(inplace=True)
+
+    def check(self) -> None:
+        """Verify the extents that were read only in part, by reading the rest."""
+        while self._crc and self._unverified:
+            self._finish(self._crc, *self._unverified.popitem())
+
+    def _finish(self, crc: Crc, extent: Extent[Readable], seen: PiecewiseCrc) -> None:
+        self._compare(crc, extent, seen.complete(lambda at, n: crc_of(crc, extent.file, extent.offset + at, n)))
+
+    def _compare(self, crc: Crc, extent: Extent[Readable], value: int) -> None:
+        value = crc.join(extent.seed, value, extent.size) if extent.seed else value
+        if value != extent.checksum:
+            raise DamagedDataError(
+                f"tensor {quoted(extent.key)} fails its checksum in {describe_box(extent.box)}",
+                file=extent.file,
+                tensor=extent.key,
+                expected=f"{crc.name} {extent.checksum:08x}",
+                found=f"{value:08x}",
+                remedy=self._remedy,
+            )
+
+
+def crc_of(crc: Crc, file: Readable, offset: int, size: int, value: int = 0) -> int:
+    """The CRC of a range of a file, continuing from `value`."""
+    for part in split(range(offset, offset + size), _STEP):
+        data = borrow("extent", len(part))
+        file.read_into(part.start, data)
+        value = crc.of(data, value)
+    return value
+
+
+def describe_box(box: Box) -> str:
+    return "[" + ", ".join(f"{start}:{stop}" for start, stop in box) + "]"
+
+
+def cut_short(extent: Extent[Readable]) -> DamagedDataError:
+    return DamagedDataError(
+        f"tensor {quoted(extent.key)} is cut short",
+        file=extent.file,
+        tensor=extent.key,
+        expected=f"{extent.size:,} bytes at offset {extent.offset:,}",
+        found=f"{max(extent.file.size - extent.offset, 0):,} bytes before the end of the file",
+        remedy="copy the file again",
+    )
+
+
+class ExtentWriter:
+    """Writes windows of tensors in any order, and keeps each extent's CRC."""
+
+    def __init__(self, crc: Crc | None) -> None:
+        self._crc = crc
+        self._lock = threading.Lock()
+        self._sums: dict[Extent[Writable], PiecewiseCrc] = {}
+
+    def write(self, tiling: Tiling[Writable], start: int, values: Array) -> None:
+        for extent, first, view in tiling.pieces(start, values):
+            position = first * values.itemsize
+            if view.flags.c_contiguous:
+                self._write_piece(extent, position, view)
+                continue
+            for block in _small_blocks(view):
+                staged = borrow("extent", block.shape, block.dtype)
+                staged[...] = block
+                self._write_piece(extent, position, staged)
+                position += staged.nbytes
+
+    def _write_piece(self, extent: Extent[Writable], position: int, values: Array) -> None:
+        data = as_bytes(values)
+        if self._crc:
+            value = self._crc.of(data)
+            with self._lock:
+                if extent not in self._sums:
+                    self._sums[extent] = PiecewiseCrc(self._crc, extent.size)
+                self._sums[extent].add(position, data.size, value)
+        extent.file.write_at(extent.offset + position, data)
+
+    def checksum(self, extent: Extent[Writable]) -> int:
+        """The CRC of an extent that has been written in full, after its `seed`."""
+        value = self._sums[extent].value if extent in self._sums else None
+        if not extent.size:
+            return extent.seed
+        if value is None or self._crc is None:
+            raise ValueError(f"{extent.key} {describe_box(extent.box)} was not written in full")
+        return self._crc.join(extent.seed, value, extent.size) if extent.seed else value

@@ -1,0 +1,1 @@
+"""Tables, slots, placements and layout files. Pure: no I/O."""

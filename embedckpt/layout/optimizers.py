@@ -1,0 +1,105 @@
+"""Every optimizer's slots, their order, their initial values and its settings: one table of data."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from embedckpt.common.errors import RequestError, quoted, suggestion
+
+PARAMETERS = "parameters"
+GRADIENT_ACCUMULATORS = "gradient_accumulators"
+
+#: The float32 with bit pattern 0x00000001. It means "no gradient pending", which a sum of zero does not.
+NO_GRADIENT_PENDING = 2.0**-149
+
+#: The optimizer of a table whose slots are listed with the table itself.
+CUSTOM = "custom"
+
+
+@dataclass(frozen=True, slots=True)
+class Optimizer:
+    name: str
+    #: The X of TensorFlow's `LoadTPUEmbedding<X>Parameters`, or None where it has no such op.
+    op: str | None
+    #: The slots after `parameters`, in the ops' order, with their usual initial values.
+    slots: Mapping[str, float]
+    #: The names of its own hyperparameters.
+    settings: tuple[str, ...] = ()
+
+
+_FTRL = (
+    "l1",
+    "l2",
+    "learning_rate_power",
+    "beta",
+    "multiply_linear_by_learning_rate",
+    "allow_zero_accumulator",
+)
+_ADAM = ("beta1", "beta2", "epsilon", "use_non_lazy_adam", "use_sum_inside_sqrt")
+_ADAGRAD_MOMENTUM = ("momentum", "use_nesterov", "exponent", "beta2", "epsilon")
+_RMSPROP = ("rho", "momentum", "epsilon")
+_FREQUENCY = ("tau", "max_delta", "outlier_threshold", "weight_exponent")
+_MDL = (
+    *("l2", "learning_rate_power", "min_servable_mdl_benefit", "mdl_mix_in_margin"),
+    *("mdl_benefit_rampup_coeff", "mdl_min_weight", "benefit_revisit_scale", "max_event_benefit"),
+    *("max_total_benefit", "mdl_hard_limit", "hard_limit_min_benefit", "mdl_regularize"),
+)
+
+OPTIMIZERS: Mapping[str, Optimizer] = {
+    optimizer.name: optimizer
+    for optimizer in (
+        Optimizer("sgd", "StochasticGradientDescent", {}),
+        Optimizer("adagrad", "Adagrad", {"accumulators": 0.1}),
+        Optimizer("adagrad_momentum", "AdagradMomentum", {"accumulators": 0, "momenta": 0}, _ADAGRAD_MOMENTUM),
+        Optimizer("ftrl", "FTRL", {"accumulators": 0.1, "linears": 0}, _FTRL),
+        Optimizer("adam", "ADAM", {"momenta": 0, "velocities": 0}, _ADAM),
+        Optimizer("momentum", "Momentum", {"momenta": 0}, ("momentum", "use_nesterov")),
+        Optimizer("rmsprop", "RMSProp", {"ms": 1, "mom": 0}, _RMSPROP),
+        Optimizer("centered_rmsprop", "CenteredRMSProp", {"ms": 1, "mom": 0, "mg": 0}, _RMSPROP),
+        Optimizer("mdl_adagrad_light", "MDLAdagradLight", {"accumulators": 0.1, "weights": 0, "benefits": 0}, _MDL),
+        Optimizer("adadelta", "Adadelta", {"accumulators": 0, "updates": 0}, ("rho", "epsilon")),
+        Optimizer("proximal_adagrad", "ProximalAdagrad", {"accumulators": 0.1}, ("l1", "l2")),
+        Optimizer("proximal_yogi", "ProximalYogi", {"v": 1e-6, "m": 0}, ("l1", "l2", "beta1", "beta2", "epsilon")),
+        Optimizer("frequency_estimator", "FrequencyEstimator", {"last_hit_step": 0}, _FREQUENCY),
+        # JAX SparseCore only.
+        Optimizer("f2a", None, {"accumulator": 0.1, "local_step": 0}, ("rho", "l1", "l2", "max_lr_multiplier")),
+        Optimizer("laprop", None, {"mu": 0, "nu": 0}),
+        # Keras keeps -learning_rate * momenta, which must never pass for `momenta`.
+        Optimizer("keras_sgd", None, {"velocity": 0}, ("momentum", "use_nesterov")),
+        Optimizer(CUSTOM, None, {}),
+    )
+}  # fmt: skip
+
+SLOT_NAMES = frozenset({PARAMETERS, GRADIENT_ACCUMULATORS}.union(*(o.slots for o in OPTIMIZERS.values())))
+
+
+def squashed(word: str) -> str:
+    """A word without the case and separators in which its spellings differ."""
+    return re.sub(r"[\s_.-]", "", word).lower()
+
+
+_SPELLINGS = {
+    squashed(spelling): optimizer
+    for optimizer in OPTIMIZERS.values()
+    for spelling in (optimizer.name, optimizer.op or optimizer.name)
+} | {
+    "gradientdescent": OPTIMIZERS["sgd"],
+    "centredrmsprop": OPTIMIZERS["centered_rmsprop"],
+    "ftrlproximal": OPTIMIZERS["ftrl"],
+}
+
+
+def optimizer_named(spelling: str) -> Optimizer:
+    """The optimizer meant by `centered_rmsprop`, `CenteredRMSProp`, `FtrlOptimizer` and the like."""
+    key = squashed(spelling).removesuffix("optimizer").removesuffix("parameters")
+    if key not in _SPELLINGS:
+        raise RequestError(f"unknown optimizer {quoted(spelling)}", remedy=suggestion(spelling.lower(), OPTIMIZERS))
+    return _SPELLINGS[key]
+
+
+def optimizer_with_slots(slots: Iterable[str]) -> Optimizer | None:
+    """The most common optimizer that has exactly these slots, besides the two that any can have."""
+    wanted = set(slots) - {PARAMETERS, GRADIENT_ACCUMULATORS}
+    return next((optimizer for optimizer in OPTIMIZERS.values() if optimizer.slots.keys() == wanted), None)

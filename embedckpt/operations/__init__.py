@@ -1,0 +1,1 @@
+"""One module per job. The package root exports their entry points."""

@@ -1,0 +1,1 @@
+"""Update maths, CSR decoding and gradient sums: NumPy in, NumPy out."""

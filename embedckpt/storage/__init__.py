@@ -1,0 +1,1 @@
+"""Bytes at a location. Nothing outside this package opens a path."""

@@ -1,0 +1,48 @@
+"""System calls that Python does not wrap, each with a fallback for systems that lack it."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_AT_FDCWD = -100
+_RENAME_NOREPLACE = 1
+_RENAME_EXCHANGE = 2
+_SYNC_FILE_RANGE_WRITE = 2
+
+
+def start_writeback(fd: int, offset: int, size: int) -> None:
+    """Ask the disk to start on these bytes now, so that the final fsync has little left to wait for."""
+    if hasattr(_libc, "sync_file_range"):
+        _libc.sync_file_range(fd, ctypes.c_int64(offset), ctypes.c_int64(size), _SYNC_FILE_RANGE_WRITE)
+
+
+def rename_new(source: str, target: str) -> None:
+    """Rename, raising FileExistsError if the target exists."""
+    if _renameat2(source, target, _RENAME_NOREPLACE):
+        return
+    if os.path.lexists(target):
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target)
+    os.rename(source, target)
+
+
+def exchange(first: str, second: str) -> None:
+    """Swap two names: in one step on Linux's local file systems, by three renames elsewhere."""
+    if not _renameat2(first, second, _RENAME_EXCHANGE):
+        aside = f"{second}.replaced-{os.urandom(4).hex()}"
+        os.rename(second, aside)
+        os.rename(first, second)
+        os.rename(aside, first)
+
+
+def _renameat2(source: str, target: str, flags: int) -> bool:
+    if not hasattr(_libc, "renameat2"):
+        return False
+    if _libc.renameat2(_AT_FDCWD, os.fsencode(source), _AT_FDCWD, os.fsencode(target), flags) == 0:
+        return True
+    code = ctypes.get_errno()
+    if code in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+        return False
+    raise OSError(code, os.strerror(code), target)

@@ -1,0 +1,170 @@
+"""Ranged reads and writes. A file is opened per call, so any number can be in use, from any thread."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embedckpt.common.errors import ConflictError, DamagedDataError, RequestError
+from embedckpt.common.sizes import KIB, format_size
+from embedckpt.storage._syscalls import start_writeback
+from embedckpt.storage.location import Location
+
+Bytes: TypeAlias = bytes | bytearray | memoryview | NDArray[np.uint8]
+
+# Smaller writes are left for the kernel to gather.
+_WRITEBACK_SIZE = 128 * KIB
+
+
+class Readable(Protocol):
+    """Bytes that can be read by range. `str()` names them in messages."""
+
+    @property
+    def size(self) -> int: ...
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        """Fill `out` with the bytes at `offset`."""
+
+
+def read_fully(fd: int, offset: int, out: Bytes) -> bool:
+    """Fill `out`, or return False if the file ends first."""
+    view = memoryview(out)  # type: ignore[arg-type]
+    while view.nbytes:
+        count = os.preadv(fd, [view], offset)
+        if not count:
+            return False
+        view, offset = view[count:], offset + count
+    return True
+
+
+def write_fully(fd: int, offset: int, data: Bytes) -> None:
+    view = memoryview(data)  # type: ignore[arg-type]
+    while view.nbytes:
+        count = os.pwrite(fd, view, offset)
+        view, offset = view[count:], offset + count
+
+
+@contextmanager
+def opened(location: Location, flags: int) -> Iterator[int]:
+    """A file descriptor. Any OSError raised while it is open names the file."""
+    fd = os.open(location.path, flags, 0o666)
+    try:
+        yield fd
+    except OSError as error:
+        error.filename = error.filename or location.path
+        raise
+    finally:
+        os.close(fd)
+
+
+class InputFile:
+    """A file pinned to the version that was first seen: reading any other raises ConflictError.
+
+    Raises FileNotFoundError if there is no such file; the caller knows what that means.
+    """
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self._version = _version(os.stat(location.path))
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    @property
+    def size(self) -> int:
+        return self._version[0]
+
+    @property
+    def stamp(self) -> str:
+        """Size and time of the last change: an identity for formats that hold no checksum."""
+        return f"{self._version[0]}-{self._version[1]}"
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        try:
+            with opened(self.location, os.O_RDONLY) as fd:
+                complete = offset <= self.size and read_fully(fd, offset, out)
+                unchanged = _version(os.fstat(fd)) == self._version
+        except FileNotFoundError:
+            unchanged = False
+        if not unchanged:
+            raise self._changed()
+        if not complete:
+            raise self._cut_short(offset + len(out))
+
+    def read(self, offset: int, size: int) -> bytes:
+        if offset + size > self.size:
+            raise self._cut_short(offset + size)
+        data = bytearray(size)
+        self.read_into(offset, data)
+        return bytes(data)
+
+    def read_all(self, limit: int) -> bytes:
+        """The whole of a metadata file, refused before anything is allocated if it is over `limit` bytes."""
+        if self.size > limit:
+            raise RequestError(
+                "the file is too large to be what its place or name says",
+                file=self,
+                expected=f"at most {format_size(limit)}",
+                found=format_size(self.size),
+            )
+        return self.read(0, self.size)
+
+    def stream(self) -> BinaryIO:
+        """A seekable file object, for libraries that want one. Close it, and call `check_unchanged`."""
+        return open(self.location.path, "rb")
+
+    def check_unchanged(self) -> None:
+        self.read_into(0, bytearray())
+
+    def _changed(self) -> ConflictError:
+        return ConflictError(
+            "the file was changed or removed while it was being read",
+            file=self,
+            remedy="run this again once its writer has finished",
+        )
+
+    def _cut_short(self, needed: int) -> DamagedDataError:
+        return DamagedDataError(
+            "the file is cut short",
+            file=self,
+            expected=f"at least {needed:,} bytes",
+            found=f"{self.size:,} bytes",
+            remedy="copy the file again",
+        )
+
+
+def _version(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+class OutputFile:
+    """A new file, written by range in any order. It is durable only after `publish.sync_tree`."""
+
+    def __init__(self, location: Location, size: int = 0) -> None:
+        self.location = location
+        with opened(location, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+            if size:
+                os.ftruncate(fd, size)
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    def write_at(self, offset: int, data: Bytes) -> None:
+        with opened(self.location, os.O_WRONLY) as fd:
+            write_fully(fd, offset, data)
+            if len(data) >= _WRITEBACK_SIZE:
+                start_writeback(fd, offset, len(data))
+
+    def stream(self) -> BinaryIO:
+        """A seekable file object for reading and writing, for libraries that want one. Close it."""
+        return open(self.location.path, "r+b")
+
+
+def write_file(location: Location, data: Bytes) -> None:
+    """Write a new file whole. It is durable only after `publish.sync_tree`."""
+    OutputFile(location).write_at(0, data)

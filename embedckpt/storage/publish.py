@@ -1,0 +1,148 @@
+"""Making files durable, and making them appear all at once."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from types import TracebackType
+from typing import Self
+
+from embedckpt.common import commit_point
+from embedckpt.common.errors import ConflictError
+from embedckpt.storage import _syscalls
+from embedckpt.storage.files import opened, write_file
+from embedckpt.storage.location import Location
+from embedckpt.storage.locks import HeldFile, exclusive, read_if_held
+
+_STAGING = re.compile(r"(\.embedckpt-unfinished-[0-9a-f]{16})(\.lock)?")
+_SYNC_THREADS = 16  # file systems fold concurrent fsyncs into one journal commit
+
+
+def sync(location: Location) -> None:
+    """Make one file, or the names in one folder, durable."""
+    with opened(location, os.O_RDONLY) as fd:
+        os.fsync(fd)
+
+
+def sync_tree(location: Location) -> None:
+    """Make a file, or a folder and all in it, durable, with its name in its parent."""
+    everything = [location, location.parent]
+    for folder, folders, files in os.walk(location.path, onerror=_raise_unless_file):
+        everything += [Location(os.path.join(folder, name)) for name in (*files, *folders)]
+    with ThreadPoolExecutor(_SYNC_THREADS) as pool:
+        list(pool.map(_sync_all, (everything[i::_SYNC_THREADS] for i in range(_SYNC_THREADS))))
+
+
+def _sync_all(locations: Iterable[Location]) -> None:
+    for location in locations:
+        sync(location)
+
+
+def _raise_unless_file(error: OSError) -> None:
+    if not isinstance(error, NotADirectoryError):
+        raise error
+
+
+def make_durable_folder(location: Location) -> None:
+    if not location.is_folder():
+        make_durable_folder(location.parent)
+        location.make_folder()
+        sync(location.parent)
+
+
+def read_current(location: Location, limit: int) -> bytes | None:
+    """Up to `limit` bytes of a file that `replace_if` may swap at any time, or None if it is absent."""
+    try:
+        with open(location.path, "rb") as file:
+            return file.read(min(limit, os.fstat(file.fileno()).st_size))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def replace_if(location: Location, expected: bytes | None, contents: bytes) -> bool:
+    """Durably replace a small file, if it still holds `expected` (None: if it is absent)."""
+    with exclusive(Location(f"{location.path}.lock")):
+        draft = Location(f"{location.path}.next")
+        draft.remove()
+        if read_current(location, len(expected or b"") + 1) != expected:
+            return False
+        try:
+            write_file(draft, contents)
+            sync(draft)
+            commit_point.reach()
+            os.replace(draft.path, location.path)
+        finally:
+            draft.remove()
+        sync(location.parent)
+    return True
+
+
+def is_staging(name: str) -> bool:
+    """Whether a name in a folder is some run's unfinished output."""
+    return _STAGING.fullmatch(name) is not None
+
+
+def sweep_staging(folder: Location) -> None:
+    """Remove what dead runs left unfinished in a folder."""
+    for stem in {match[1] for name in folder.names() if (match := _STAGING.fullmatch(name))}:
+        with suppress(OSError):  # another user's, or another sweeper was quicker
+            if read_if_held(folder / f"{stem}.lock") is None:
+                (folder / stem).remove()
+
+
+class Staging:
+    """A hidden folder in which an output is built, on the file system where it will be published.
+
+    Leaving the context removes whatever is still in it. If the process is killed, the next `Staging`
+    in the same place does.
+    """
+
+    def __init__(self, output: Location) -> None:
+        home = output if output.is_folder() else output.parent
+        make_durable_folder(home)
+        for place in {home, output.parent}:
+            with suppress(PermissionError):
+                sweep_staging(place)
+        stem = f".embedckpt-unfinished-{os.urandom(8).hex()}"
+        self._held = HeldFile(home / f"{stem}.lock")
+        self.folder = home / stem
+
+    def __enter__(self) -> Self:
+        try:
+            self.folder.make_folder()
+        except BaseException:
+            self._held.release()
+            raise
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        with suppress(OSError):
+            self.folder.remove()
+        self._held.release()
+
+
+def publish(staged: Location, output: Location, *, overwrite: bool) -> None:
+    """Give a finished file or folder, made durable by `sync_tree`, its real name in one step.
+
+    From here on the job counts as committed. A replaced folder is left at `staged`.
+    """
+    commit_point.reach()
+    if overwrite and output.is_folder():
+        _syscalls.exchange(staged.path, output.path)
+    elif overwrite:
+        os.replace(staged.path, output.path)
+    else:
+        try:
+            _syscalls.rename_new(staged.path, output.path)
+        except FileExistsError:
+            raise ConflictError(
+                "another process wrote this output first",
+                file=output,
+                remedy="choose another output, or pass --overwrite",
+            ) from None
+    sync(output.parent)

@@ -1,0 +1,1 @@
+"""Our own stored data. docs/store-format.md is its specification."""

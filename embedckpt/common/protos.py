@@ -5,7 +5,7 @@ Each schema lives in a pool of its own, and cannot clash with TensorFlow's in th
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -25,19 +25,21 @@ def message_classes(
     b'\\x08\\x03'
     """
     file = descriptor_pb2.FileDescriptorProto(name=f"{package}.proto", package=package, syntax="proto3")
-    for name, values in (enums or {}).items():
-        enum = file.enum_type.add(name=name)
+    enums = enums or {}
+    for name, values in enums.items():
+        # A message around each enum keeps their labels apart.
+        enum = file.message_type.add(name=f"{name}Scope").enum_type.add(name=name)
         for label, number in values.items():
             enum.value.add(name=label, number=number)
     for name, fields in messages.items():
-        _describe(file.message_type.add(name=name), fields)
+        _describe(file.message_type.add(name=name), fields, enums)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)  # type: ignore[no-untyped-call,unused-ignore]
     found = pool.FindFileByName(file.name)  # type: ignore[no-untyped-call,unused-ignore]
     return {name: message_factory.GetMessageClass(found.message_types_by_name[name]) for name in messages}
 
 
-def _describe(message: descriptor_pb2.DescriptorProto, fields: Sequence[str]) -> None:
+def _describe(message: descriptor_pb2.DescriptorProto, fields: Sequence[str], enums: Collection[str]) -> None:
     groups: list[str] = []
     optional = []
     for line in fields:
@@ -47,11 +49,11 @@ def _describe(message: descriptor_pb2.DescriptorProto, fields: Sequence[str]) ->
             key, value = kind[4:-1].split(",")
             kind, modifiers = name.title().replace("_", "") + "Entry", ["repeated"]
             entry = message.nested_type.add(name=kind, options=descriptor_pb2.MessageOptions(map_entry=True))
-            _describe(entry, [f"1 {key} key", f"2 {value} value"])
+            _describe(entry, [f"1 {key} key", f"2 {value} value"], enums)
         if kind.islower():
             field.type = getattr(_Field, f"TYPE_{kind.upper()}")
         else:
-            field.type_name = kind
+            field.type_name = f"{kind}Scope.{kind}" if kind in enums else kind
         if modifiers == ["repeated"]:
             field.label = _Field.LABEL_REPEATED
         elif modifiers == ["optional"]:

@@ -41,6 +41,9 @@ FLAGS = frozenset(
     }
 )
 
+#: How the names of limits begin. Only a limit can be infinite.
+_LIMITS = ("clip_", "max_", "mdl_hard_limit", "outlier_threshold")
+
 _ALIASES = {
     "lr": ("learning_rate",),
     "lrpower": ("learning_rate_power",),
@@ -74,6 +77,8 @@ def names_for(optimizer: Optimizer) -> tuple[str, ...]:
 
 def canonical_name(optimizer: Optimizer, spelling: str) -> str | None:
     """Our name for a hyperparameter of this optimizer, or None if it has no such thing."""
+    if spelling in names_for(optimizer):
+        return spelling
     key = squashed(spelling)
     aliases = _ALIASES.get(key, ())
     return next((name for name in names_for(optimizer) if squashed(name) == key or name in aliases), None)
@@ -95,16 +100,21 @@ def parse_hyperparameters(optimizer: Optimizer, given: Mapping[str, object]) -> 
     return parsed
 
 
+def truth_of(text: str) -> bool | None:
+    """What `true`, `No`, `1` and the like mean."""
+    return _TRUTH.get(text.strip().lower())
+
+
 def _parse_value(name: str, value: object) -> Value:
-    text = str(value).strip().lower()
-    if name in FLAGS and text in _TRUTH:
-        return _TRUTH[text]
+    text = str(value)
+    if name in FLAGS and (truth := truth_of(text)) is not None:
+        return truth
     if name not in FLAGS:
         try:
             number = float(text)
         except ValueError:
             number = math.nan
-        if math.isfinite(number) or (math.isinf(number) and name.startswith("clip_")):
+        if math.isfinite(number) or (math.isinf(number) and name.startswith(_LIMITS)):
             return number
     raise RequestError(
         f"hyperparameter {quoted(name)} has a value of the wrong kind",

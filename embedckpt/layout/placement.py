@@ -115,13 +115,16 @@ class PlacementOptions:
     def __bool__(self) -> bool:
         return self != PlacementOptions()
 
+    def check(self) -> None:
+        for name in ("num_shards", "num_devices", "cores_per_device"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise RequestError(f"impossible {name}", expected="1 or more", found=str(value))
+
     def apply(self, base: Placement, tables: Sequence[Table]) -> Placement:
         """`base` with these options in force. Stacks keep their names, tables and order."""
         if not self:
             return base
-        for name in ("num_shards", "num_devices", "cores_per_device"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise RequestError(f"impossible {name}", expected="1 or more", found=str(value))
+        self.check()
         has_topology = (self.num_devices, self.cores_per_device, self.device_kind) != (None, None, None)
         implied = "sparsecore" if has_topology else base.sharding
         sharding = implied if self.sharding is None else sharding_named(self.sharding)

@@ -1,0 +1,67 @@
+"""What every kind of layout file shares: a size limit, text encodings, and errors that say where."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from embedckpt.common.errors import RequestError
+from embedckpt.common.sizes import MIB, format_size
+
+MAX_LAYOUT_SIZE = 32 * MIB
+
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
+
+
+def check_size(data: bytes | str) -> None:
+    if len(data) > MAX_LAYOUT_SIZE:
+        raise RequestError(
+            "this is too large to be a layout file",
+            expected=f"at most {format_size(MAX_LAYOUT_SIZE)}",
+            found=f"{len(data):,} bytes",
+        )
+
+
+def decode_text(data: bytes | str) -> str | None:
+    """UTF-8, UTF-16 or UTF-32 text, without its BOM and with plain newlines. None if it is binary data."""
+    encoding = "utf-8" if isinstance(data, str) else json.detect_encoding(data)
+    try:
+        text = data if isinstance(data, str) else data.decode(encoding)
+    except UnicodeDecodeError as error:
+        if _CONTROL.search(error.object.decode(error.encoding, "replace")):
+            return None
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise RequestError(
+            f"line {line}: the text is not valid {error.encoding.upper()}", remedy="save the file as UTF-8"
+        ) from None
+    if _CONTROL.search(text):
+        return None
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextmanager
+def blaming(file: str) -> Iterator[None]:
+    """Name `file` in the errors of this block."""
+    try:
+        yield
+    except RequestError as error:
+        error.file = error.file or file
+        raise
+
+
+@contextmanager
+def within(place: str) -> Iterator[None]:
+    """Say in which table or stack the errors of this block are, unless they say so themselves."""
+    try:
+        yield
+    except RequestError as error:
+        if place not in error.message:
+            line, rest = re.split(r"(?<=\d: )", error.message, maxsplit=1) if has_line(error) else ("", error.message)
+            error.message = f"{line}{place}: {rest}"
+        raise
+
+
+def has_line(error: RequestError) -> bool:
+    return re.match(r"line \d+: ", error.message) is not None

@@ -1,0 +1,218 @@
+"""What an `.index` file says: each tensor, and where its blocks lie in the data files."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from embedckpt.common.dtypes import ENCODED, numpy_dtype
+from embedckpt.common.errors import DamagedDataError, RequestError, quoted
+from embedckpt.formats.base import MAX_RANK, Box, Tensor
+from embedckpt.formats.bundle.schema import DTYPE_NAMES, DTYPE_NUMBERS, VERSION, Entry, Header
+from embedckpt.formats.bundle.slices import WHOLE_AXIS, find_gaps, slice_key
+from embedckpt.formats.bundle.table import build_table, read_table
+from embedckpt.formats.coding import mask, unmask
+from embedckpt.formats.extents import describe_box
+
+REMEDY = "copy the checkpoint again, with the index and data files of one step, or use another step"
+
+#: In `Tensor.details` of a sliced string tensor, whose encoding is its slices' encodings joined: their sizes.
+SLICE_SIZES = "slice_sizes"
+
+_MAX_ELEMENTS = (1 << 63) - 1
+
+
+class Block(NamedTuple):
+    """The stored bytes of a whole tensor, or of one slice."""
+
+    box: Box
+    shard: int
+    offset: int
+    size: int
+    crc: int
+
+
+class Stored(NamedTuple):
+    tensor: Tensor
+    #: Sorted by box.
+    blocks: Sequence[Block]
+    #: Parts of the tensor that no listed slice covers.
+    gaps: Sequence[Box] = ()
+    #: Slices that are listed, and have no entry.
+    lost: Sequence[Box] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Index:
+    shards: int
+    big_endian: bool
+    tensors: dict[str, Stored]
+    #: How many slice entries belong to no tensor.
+    strays: int
+
+
+def key_bytes(key: str) -> bytes:
+    """TensorFlow's keys are bytes: those that are not UTF-8 travel as lone surrogates."""
+    return key.encode("utf-8", "surrogateescape")
+
+
+def full_box(shape: Iterable[int]) -> Box:
+    return tuple([(0, length) for length in shape])
+
+
+def parse_index(data: bytes, file: object) -> Index:
+    with _damage(file):
+        entries = read_table(data)
+        header = _parse_header(entries, file)
+        parser = _Parser(header.num_shards, file)
+        tensors = {}
+        for raw_key, value in entries:
+            if raw_key[0]:
+                key = raw_key.decode("utf-8", "surrogateescape")
+                tensors[key] = parser.tensor(key, Entry.FromString(value))
+            else:  # slices sort before every name
+                parser.slice_entries[raw_key] = value
+        return Index(header.num_shards, header.endianness == 1, tensors, len(parser.slice_entries))
+
+
+def shard_count(data: bytes, file: object) -> int:
+    """How many data files an index names."""
+    with _damage(file):
+        return int(_parse_header(read_table(data), file).num_shards)
+
+
+@contextmanager
+def _damage(file: object) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, DecodeError) as error:
+        raise DamagedDataError(f"the index is damaged: {error}", file=file, remedy=REMEDY) from None
+
+
+def _parse_header(entries: Iterator[tuple[bytes, bytes]], file: object) -> Any:
+    key, value = next(entries, (None, b""))
+    if key != b"":
+        raise ValueError("it has no header")
+    header = Header.FromString(value)
+    if header.version.min_consumer > VERSION or VERSION in header.version.bad_consumers:
+        raise RequestError(
+            "the checkpoint is in a later version of TensorFlow's format",
+            file=file,
+            expected=f"version {VERSION}",
+            found=f"version {header.version.producer}",
+            remedy="upgrade embedckpt",
+        )
+    if header.num_shards < 0 or header.endianness not in (0, 1):
+        raise ValueError("its header is malformed")
+    return header
+
+
+class _Parser:
+    def __init__(self, shards: int, file: object) -> None:
+        self._shards = shards
+        self._file = file
+        self.slice_entries: dict[bytes, bytes] = {}
+
+    def tensor(self, key: str, entry: Any) -> Stored:
+        shape = _shape(entry)
+        dtype = DTYPE_NAMES.get(entry.dtype)
+        if dtype is None:
+            raise self._unsupported(key, "an element type", "a number, string or variant", f"type {entry.dtype}")
+        if len(shape) > MAX_RANK:
+            raise self._unsupported(key, "a rank", f"at most {MAX_RANK} axes", f"{len(shape):,} axes")
+        try:
+            if entry.shape.unknown_rank or min(shape, default=0) < 0 or math.prod(filter(None, shape)) > _MAX_ELEMENTS:
+                raise ValueError(f"no tensor has the shape {list(shape)}")
+            if entry.slices:
+                return self._sliced(key, dtype, shape, entry)
+            block = self._block(entry, dtype, shape, full_box(shape))
+        except (ValueError, DecodeError) as error:
+            message = f"the entry of tensor {quoted(key)} is damaged: {error}"
+            raise DamagedDataError(message, file=self._file, tensor=key, remedy=REMEDY) from None
+        return Stored(Tensor(key, dtype, shape, (), block.size if dtype in ENCODED else None), (block,))
+
+    def _sliced(self, key: str, dtype: str, shape: tuple[int, ...], entry: Any) -> Stored:
+        name = key_bytes(key)
+        boxes, blocks, lost = [], [], []
+        for listed in entry.slices:
+            spans = [(span.start, span.length if span.HasField("length") else WHOLE_AXIS) for span in listed.extent]
+            if not spans or len(spans) != len(shape):
+                raise ValueError(f"a slice has {len(spans)} axes, and the tensor {len(shape)}")
+            box = tuple(
+                [(a, a + (whole if n == WHOLE_AXIS else n)) for (a, n), whole in zip(spans, shape, strict=True)]
+            )
+            boxes.append(box)
+            if (value := self.slice_entries.pop(slice_key(name, spans), None)) is None:
+                lost.append(box)
+                continue
+            part = Entry.FromString(value)
+            part_shape = tuple([stop - start for start, stop in box])
+            if part.dtype != entry.dtype or _shape(part) != part_shape:
+                raise ValueError(f"the slice {describe_box(box)} has another type or shape than is listed")
+            blocks.append(self._block(part, dtype, part_shape, box))
+        gaps = find_gaps(shape, boxes)
+        blocks.sort()
+        slices = () if boxes == [full_box(shape)] else tuple(sorted(boxes))
+        if dtype not in ENCODED:
+            return Stored(Tensor(key, dtype, shape, slices), blocks, gaps, sorted(lost))
+        sizes = [block.size for block in blocks]
+        return Stored(Tensor(key, dtype, shape, slices, sum(sizes), {SLICE_SIZES: sizes}), blocks, gaps, sorted(lost))
+
+    def _block(self, entry: Any, dtype: str, shape: tuple[int, ...], box: Box) -> Block:
+        block = Block(box, entry.shard_id, entry.offset, entry.size, unmask(entry.crc32c))
+        if not 0 <= block.shard < self._shards or block.offset < 0:
+            raise ValueError(f"it points to offset {block.offset:,} of data file {block.shard} of {self._shards}")
+        least = math.prod(shape) * numpy_dtype(dtype).itemsize
+        if block.size < least or (block.size > least and dtype not in ENCODED):
+            raise ValueError(f"{list(shape)} {dtype} cannot take {block.size:,} bytes")
+        return block
+
+    def _unsupported(self, key: str, what: str, expected: str, found: str) -> RequestError:
+        message = f"tensor {quoted(key)} has {what} that is not supported"
+        return RequestError(message, file=self._file, tensor=key, expected=expected, found=found)
+
+
+def _shape(entry: Any) -> tuple[int, ...]:
+    return tuple([dim.size for dim in entry.shape.dim])
+
+
+def build_index(shards: int, tensors: Iterable[Stored]) -> bytes:
+    header = Header(num_shards=shards, version={"producer": VERSION})
+    entries = [(b"", header.SerializeToString())]
+    for stored in tensors:
+        entries += _entries(stored.tensor, stored.blocks)
+    return build_table(sorted(entries))
+
+
+def _entries(tensor: Tensor, blocks: Sequence[Block]) -> Iterator[tuple[bytes, bytes]]:
+    name = key_bytes(tensor.key)
+    if len(blocks) == 1:
+        yield name, _block_entry(tensor.dtype, blocks[0])
+        return
+    whole = _entry(tensor.dtype, full_box(tensor.shape))
+    for block in blocks:
+        spans = [(start, stop - start) for start, stop in block.box]
+        listed = whole.slices.add()
+        for start, length in spans:
+            listed.extent.add(start=start, length=length)
+        yield slice_key(name, spans), _block_entry(tensor.dtype, block)
+    yield name, whole.SerializeToString()
+
+
+def _entry(dtype: str, box: Box) -> Any:
+    entry = Entry(dtype=DTYPE_NUMBERS[dtype])
+    entry.shape.SetInParent()
+    for start, stop in box:
+        entry.shape.dim.add(size=stop - start)
+    return entry
+
+
+def _block_entry(dtype: str, block: Block) -> bytes:
+    entry = _entry(dtype, block.box)
+    entry.shard_id, entry.offset, entry.size, entry.crc32c = block.shard, block.offset, block.size, mask(block.crc)
+    return bytes(entry.SerializeToString())

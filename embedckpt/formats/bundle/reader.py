@@ -1,0 +1,136 @@
+"""Reading one checkpoint."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+
+from embedckpt.common.checksums import CRC32C
+from embedckpt.common.dtypes import Array
+from embedckpt.common.errors import DamagedDataError, RequestError, quoted
+from embedckpt.formats.base import MAX_HEADER_SIZE, Contents, Tensor
+from embedckpt.formats.bundle.framing import Resealed, damaged, encoded_crc, flat_boxes
+from embedckpt.formats.bundle.index import REMEDY, Block, Stored, parse_index
+from embedckpt.formats.bundle.prefix import Prefix
+from embedckpt.formats.bundle.side_file import read_annotation
+from embedckpt.formats.bundle.slices import describe_gaps
+from embedckpt.formats.extents import Extent, ExtentReader, Tiling, cut_short
+from embedckpt.storage.files import InputFile, Readable
+from embedckpt.storage.location import Location
+
+FORMAT = "tf"
+
+
+class IncompleteError(DamagedDataError):
+    """A file of a checkpoint is absent, as it is while the checkpoint is being written, copied or removed."""
+
+
+class BundleReader:
+    checksummed = True
+    scratch_needed = 0
+
+    def __init__(self, prefix: Prefix) -> None:
+        self.location = prefix.location
+        self._index_file = _required(prefix.index, "index")
+        data = self._index_file.read_all(MAX_HEADER_SIZE)
+        self.fingerprint = hashlib.sha256(data).hexdigest()
+        self._index = parse_index(data, self._index_file)
+        self._data = self._open_data_files(prefix)
+        self._prefix = prefix
+        self.contents = Contents(
+            FORMAT,
+            tuple(stored.tensor for stored in self._index.tensors.values()),
+            prefix.step,
+            {"prefix": prefix.name},
+            read_annotation(prefix.side_file(self.fingerprint), self.fingerprint),
+        )
+        self.warnings: tuple[str, ...] = ()
+        if self._index.strays:
+            self.warnings = (f"{prefix.index}: ignored {self._index.strays:,} slices that no tensor lists",)
+        self._extents = ExtentReader(CRC32C, REMEDY)
+        self._lock = threading.Lock()
+        self._tilings: dict[str, Tiling[Readable]] = {}
+        self._unverified_encodings: set[str] = set()
+
+    def _open_data_files(self, prefix: Prefix) -> dict[int, InputFile]:
+        """The data files that entries point to, each long enough for all of them."""
+        last: dict[int, tuple[int, str, Block]] = {}
+        for key, stored in self._index.tensors.items():
+            for block in stored.blocks:
+                stop = block.offset + block.size
+                if block.shard not in last or stop > last[block.shard][0]:
+                    last[block.shard] = stop, key, block
+        files = {shard: _required(prefix.data(shard, self._index.shards), "data file") for shard in sorted(last)}
+        for shard, (stop, key, block) in last.items():
+            if stop > files[shard].size:
+                raise cut_short(Extent(key, block.box, files[shard], block.offset, block.size))
+        return files
+
+    def files(self) -> list[Location]:
+        of_this_index = (f"-of-{self._index.shards:05d}", self._prefix.side_file(self.fingerprint).name)
+        return [self._prefix.index, *(part for part in self._prefix.parts() if part.name.endswith(of_this_index))]
+
+    def read(self, key: str, start: int, out: Array) -> None:
+        stored = self._index.tensors[key]
+        with self._lock:
+            if key not in self._tilings:
+                self._tilings[key] = self._tile(stored)
+            if stored.tensor.encoded_size is not None:
+                self._unverified_encodings.add(key)
+        self._extents.read(self._tilings[key], start, out)
+
+    def _tile(self, stored: Stored) -> Tiling[Readable]:
+        tensor = stored.tensor
+        if stored.lost:
+            message = f"{describe_gaps(tensor, stored.lost)}: the index lists slices that it does not hold"
+            raise DamagedDataError(message, file=self._index_file, tensor=tensor.key, remedy=REMEDY)
+        if stored.gaps:
+            raise RequestError(
+                f"{describe_gaps(tensor, stored.gaps)}: only some of its slices were saved here",
+                file=self._index_file,
+                tensor=tensor.key,
+                remedy="use a checkpoint into which the slices of every host were merged",
+            )
+        extents: list[Extent[Readable]] = []
+        for block, box in zip(stored.blocks, flat_boxes(tensor, stored.blocks), strict=True):
+            if tensor.encoded_size is None:
+                file = self._data[block.shard]
+                swap = self._index.big_endian
+                extents.append(Extent(tensor.key, box, file, block.offset, block.size, block.crc, big_endian=swap))
+            else:
+                extents.append(Extent(tensor.key, box, self._encoding(tensor, block), block.offset, block.size))
+        return Tiling(tensor, extents)
+
+    def _encoding(self, tensor: Tensor, block: Block) -> Readable:
+        file = self._data[block.shard]
+        if not self._index.big_endian:
+            return file
+        if tensor.dtype == "string":
+            return Resealed.of(tensor, block, file)
+        raise RequestError(
+            f"tensor {quoted(tensor.key)} is a big-endian variant, which only a big-endian machine can decode",
+            file=file,
+            tensor=tensor.key,
+            remedy="leave it out with --tables-only",
+        )
+
+    def check(self) -> None:
+        self._extents.check()
+        while stored := self._next_encoding():
+            for block in stored.blocks:
+                file = self._data[block.shard]
+                if encoded_crc(stored.tensor, block, file, "big" if self._index.big_endian else "little") != block.crc:
+                    raise damaged(stored.tensor, file, "it fails its checksum")
+
+    def _next_encoding(self) -> Stored | None:
+        with self._lock:
+            return self._index.tensors[self._unverified_encodings.pop()] if self._unverified_encodings else None
+
+    def close(self) -> None:
+        """No file is held open between calls."""
+
+
+def _required(location: Location, what: str) -> InputFile:
+    if not location.is_file():
+        raise IncompleteError(f"the checkpoint is incomplete: this {what} is missing", file=location, remedy=REMEDY)
+    return InputFile(location)

@@ -101,7 +101,7 @@ class Tiling(Generic[FileT]):
         stop = start + flat.size
         if not flat.size:
             return
-        if not window.flags.c_contiguous or stop > math.prod(self._shape):
+        if not window.flags.c_contiguous or start < 0 or stop > math.prod(self._shape):
             raise ValueError("a window must be contiguous and lie inside its tensor")
         if self._by_rows:
             for extent in self._crossing(start // self._row, (stop - 1) // self._row + 1):
@@ -159,20 +159,30 @@ class ExtentReader:
             for at in range(0, data.size, _STEP):
                 extent.file.read_into(extent.offset + position + at, data[at : at + _STEP])
                 value = self._crc.of(data[at : at + _STEP], value)
-            with self._lock:
-                if extent not in self._unverified:
-                    self._unverified[extent] = PiecewiseCrc(self._crc, extent.size)
-                self._unverified[extent].add(position, data.size, value)
-                if (whole := self._unverified[extent].value) is not None:
-                    del self._unverified[extent]
-                    self._compare(self._crc, extent, whole)
+            whole = value if data.size == extent.size else self._gather(self._crc, extent, position, data.size, value)
+            if whole is not None:
+                self._compare(self._crc, extent, whole)
         if extent.big_endian:
             out.byteswap(inplace=True)
 
+    def _gather(self, crc: Crc, extent: Extent[Readable], position: int, size: int, value: int) -> int | None:
+        """Record the CRC of a piece. Returns that of the whole extent if this was its last piece."""
+        with self._lock:
+            if extent not in self._unverified:
+                self._unverified[extent] = PiecewiseCrc(crc, extent.size)
+            self._unverified[extent].add(position, size, value)
+            if (whole := self._unverified[extent].value) is not None:
+                del self._unverified[extent]
+            return whole
+
     def check(self) -> None:
         """Verify the extents that were read only in part, by reading the rest."""
-        while self._crc and self._unverified:
-            self._finish(self._crc, *self._unverified.popitem())
+        while self._crc:
+            with self._lock:
+                if not self._unverified:
+                    return
+                extent, seen = self._unverified.popitem()
+            self._finish(self._crc, extent, seen)
 
     def _finish(self, crc: Crc, extent: Extent[Readable], seen: PiecewiseCrc) -> None:
         self._compare(crc, extent, seen.complete(lambda at, n: crc_of(crc, extent.file, extent.offset + at, n)))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import Self
 
@@ -124,6 +125,20 @@ class Staging:
         with suppress(OSError):
             self.folder.remove()
         self._held.release()
+
+
+def move(staged: Location, target: Location) -> None:
+    """Rename a file that commits nothing, replacing any at `target`. It is durable once its folder is synced."""
+    os.replace(staged.path, target.path)
+
+
+@contextmanager
+def sole_publisher(folder: Location) -> Iterator[None]:
+    """Wait for, and keep out, others who publish into this folder in several steps. Leaves no lock file."""
+    with opened(folder, os.O_RDONLY) as fd:
+        with suppress(OSError):  # some network file systems cannot lock a folder
+            fcntl.flock(fd, fcntl.LOCK_EX)
+        yield
 
 
 def publish(staged: Location, output: Location, *, overwrite: bool) -> None:

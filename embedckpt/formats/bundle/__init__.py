@@ -1,5 +1,7 @@
 """TensorFlow checkpoints (tensor bundles), read and written without TensorFlow."""
 
+from embedckpt.formats.bundle.arrangement import can_hold
 from embedckpt.formats.bundle.finding import open_reader, recognises
+from embedckpt.formats.bundle.writer import open_writer
 
-__all__ = ["open_reader", "recognises"]
+__all__ = ["can_hold", "open_reader", "open_writer", "recognises"]

@@ -58,3 +58,8 @@ class Prefix:
         """The index, data files and side files that exist under this prefix, whichever run wrote them."""
         matches = map(_PART.fullmatch, self.folder.names())
         return [self.folder / match[0] for match in matches if match and match["prefix"] == self.name]
+
+    def parts_of(self, shards: int, digest: str) -> list[Location]:
+        """Those of `parts` that belong to the index with this number of data files and this digest."""
+        own = (self.index, self.side_file(digest))
+        return [part for part in self.parts() if part in own or part.path.endswith(f"-of-{shards:05d}")]

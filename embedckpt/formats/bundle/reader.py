@@ -67,8 +67,7 @@ class BundleReader:
         return files
 
     def files(self) -> list[Location]:
-        of_this_index = (f"-of-{self._index.shards:05d}", self._prefix.side_file(self.fingerprint).name)
-        return [self._prefix.index, *(part for part in self._prefix.parts() if part.name.endswith(of_this_index))]
+        return self._prefix.parts_of(self._index.shards, self.fingerprint)
 
     def read(self, key: str, start: int, out: Array) -> None:
         stored = self._index.tensors[key]

@@ -1,0 +1,149 @@
+"""The value that every form of batch ends in: the rows it touches, and each one's summed gradient."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from embedckpt.common.dtypes import Array
+from embedckpt.common.errors import RequestError, quoted, suggestion
+from embedckpt.optimizers.checks import integers, reals, require_below, require_finite, wrong_shape
+
+COMBINERS = ("sum", "mean", "sqrtn")
+
+_EVERYTHING = slice(None)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class RowGradients:
+    """Ascending, distinct rows. The gradient of each is the sum of gain * activation gradient over its entries.
+
+    The sums are made on request, a window at a time, so they need never be in memory together. A row's
+    entries are added in the order of the batch, so its sum has the same bits in whichever window it falls.
+
+    >>> batch = from_rows([7, 2, 7], [[1.0], [2.0], [4.0]], rows=8, dim=1)
+    >>> batch.rows.tolist(), batch.sums().tolist()
+    ([2, 7], [[2.0], [5.0]])
+    """
+
+    rows: NDArray[np.int64]
+    #: The entries of `rows[i]` are `starts[i]` to `starts[i + 1]` of `samples` and `gains`.
+    starts: Array
+    samples: Array
+    gains: Array
+    activation_gradients: Array
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def sums(self, window: slice = _EVERYTHING) -> Array:
+        """A new array with the gradients of `rows[window]`, for a window of consecutive positions."""
+        from scipy.sparse import csr_array
+
+        first, last, _ = window.indices(len(self))
+        starts = self.starts[first : max(first, last) + 1]
+        entries = slice(starts[0], starts[-1])
+        gains = csr_array(
+            (self.gains[entries], self.samples[entries], starts - starts[0]),
+            shape=(len(starts) - 1, len(self.activation_gradients)),
+        )
+        sums: Array = gains @ self.activation_gradients
+        return sums
+
+
+def group_by_row(rows: Array, samples: Array, gains: Array, activation_gradients: Array) -> RowGradients:
+    """Group entries whose rows and samples are known to be in range."""
+    order, ascending = _stable_sort(rows)
+    is_start = np.ones(len(rows) + 1, bool)
+    np.not_equal(ascending[1:], ascending[:-1], out=is_start[1:-1])
+    starts = np.flatnonzero(is_start)
+    index_type = np.int32 if max(len(rows), len(activation_gradients)) < 1 << 31 else np.int64
+    with np.errstate(over="ignore"):  # the step refuses what an infinite gain leads to
+        gains = gains.astype(activation_gradients.dtype, copy=False)
+    return RowGradients(
+        ascending.take(starts[:-1]),
+        starts.astype(index_type),
+        samples.astype(index_type, copy=False).take(order),
+        gains.take(order),
+        np.ascontiguousarray(activation_gradients),
+    )
+
+
+def _stable_sort(rows: Array) -> tuple[Array, Array]:
+    """The order that sorts `rows`, and the sorted rows."""
+    keys = rows.astype(np.int64)
+    bits = len(rows).bit_length()
+    if int(rows.max(initial=0)).bit_length() + bits > 63:
+        order = np.argsort(keys, kind="stable")
+        return order, keys[order]
+    # Sorting numbers that carry their position in the low bits is several times faster than a stable argsort.
+    order = np.arange(len(rows))
+    keys <<= bits
+    keys |= order
+    keys.sort()
+    np.bitwise_and(keys, (1 << bits) - 1, out=order)
+    keys >>= bits
+    return order, keys
+
+
+def from_rows(row_ids: ArrayLike, gradients: ArrayLike, *, rows: int, dim: int) -> RowGradients:
+    """One gradient per id, for a table of `rows` x `dim`. Those of a repeated id are summed."""
+    ids = _ids("row_ids", row_ids, rows, "rows in the table")
+    values = reals("gradients", gradients)
+    if values.shape != (len(ids), dim):
+        raise wrong_shape("gradients", values, f"[{len(ids)}, {dim}]: a row of the table for each of row_ids")
+    require_finite("gradients", values)
+    return group_by_row(ids, np.arange(len(ids)), np.ones(len(ids), values.dtype), values)
+
+
+def from_lookups(
+    sample_ids: ArrayLike,
+    row_ids: ArrayLike,
+    activation_gradients: ArrayLike,
+    weights: ArrayLike | None = None,
+    combiner: str = "sum",
+    *,
+    rows: int,
+    dim: int,
+) -> RowGradients:
+    """The gradients of `tf.nn.embedding_lookup_sparse`, for a table of `rows` x `dim`.
+
+    Lookup i adds `weights[i] / divisor * activation_gradients[sample_ids[i]]` to row `row_ids[i]`. A sample's
+    divisor is 1 (sum), the sum of its weights (mean) or the root of the sum of their squares (sqrtn). Where
+    that is 0 the gain is 0, as in TensorFlow. A row that is looked up with a gain of 0 is still touched.
+    """
+    if combiner not in COMBINERS:
+        raise RequestError(f"unknown combiner {quoted(combiner)}", remedy=suggestion(combiner, COMBINERS))
+    activations = reals("activation_gradients", activation_gradients)
+    if activations.ndim != 2 or activations.shape[1] != dim:
+        raise wrong_shape("activation_gradients", activations, f"[samples, {dim}]")
+    ids = _ids("row_ids", row_ids, rows, "rows in the table")
+    samples = _ids("sample_ids", sample_ids, len(activations), "rows in activation_gradients")
+    gains = np.ones(len(ids), np.float32) if weights is None else reals("weights", weights)
+    for name, values in (("sample_ids", samples), ("weights", gains)):
+        if values.shape != ids.shape:
+            raise wrong_shape(name, values, f"[{len(ids)}], as row_ids")
+    require_finite("weights", gains)
+    require_finite("activation_gradients", activations)
+    return group_by_row(ids, samples, _combined(samples, gains, combiner), activations)
+
+
+def _ids(name: str, values: ArrayLike, limit: int, what: str) -> Array:
+    ids = integers(name, values)
+    if ids.ndim != 1:
+        raise wrong_shape(name, ids, "one axis")
+    require_below(name, ids, limit, what)
+    return ids.astype(np.int64, copy=False)
+
+
+def _combined(samples: Array, weights: Array, combiner: str) -> Array:
+    if combiner == "sum":
+        return weights
+    wide = weights.astype(np.float64)
+    with np.errstate(over="ignore"):
+        totals = np.bincount(samples, wide) if combiner == "mean" else np.sqrt(np.bincount(samples, wide * wide))
+        divisors = totals[samples]
+        gains: Array = np.divide(wide, divisors, out=np.zeros_like(wide), where=divisors != 0)
+    return gains

@@ -1,0 +1,86 @@
+"""One step on some rows: clip the gradients, apply the optimizer's rule, clip the weights, check the result."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from embedckpt.common.buffers import borrow
+from embedckpt.common.dtypes import Array
+from embedckpt.layout.optimizers import PARAMETERS
+from embedckpt.optimizers.rules import RULES, Slots
+from embedckpt.optimizers.settings import Settings
+
+#: Elements of one slot that go through a rule together: few enough to stay in the processor's cache from one pass
+#: to the next, and enough that threads seldom wait for the interpreter's lock.
+TILE_ELEMENTS = 1 << 17
+
+
+def tiles(rows: int, dim: int) -> list[slice]:
+    size = max(1, TILE_ELEMENTS // dim)
+    return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
+
+
+def step_rows(settings: Settings, slots: Slots, gradients: Array, rows: Array) -> dict[str, Array]:
+    """The new values of distinct rows, for each of `settings.slots`. The arguments are left as they are.
+
+    Each slot and `gradients` is [len(rows), dim]; `rows` are the ids, which only errors use. The arithmetic is in
+    float32, or float64 if a slot is, and each result is rounded to its slot's own type.
+
+    >>> from embedckpt.optimizers.settings import resolve_settings
+    >>> step_rows(resolve_settings("sgd", {"lr": 0.5}), {"parameters": np.ones((1, 2))}, np.eye(1, 2), np.array([9]))
+    {'parameters': array([[0.5, 1. ]])}
+    """
+    new = {name: np.empty(gradients.shape, slots[name].dtype) for name in settings.slots}
+    for tile in tiles(*gradients.shape):
+        step_tile(
+            settings,
+            {name: slots[name][tile] for name in new},
+            gradients[tile].copy(),
+            rows[tile],
+            {name: values[tile] for name, values in new.items()},
+        )
+    return new
+
+
+def step_tile(settings: Settings, old: Slots, gradients: Array, rows: Array, new: Slots) -> None:
+    """`step_rows` into the arrays of `new`. It overwrites `gradients`."""
+    dtype = np.float64 if any(values.dtype.itemsize == 8 for values in old.values()) else np.float32
+    wide = {
+        name: values if values.dtype == dtype else borrow(f"wide {name}", values.shape, dtype)
+        for name, values in new.items()
+    }
+    with np.errstate(all="ignore"):
+        gradients = gradients.astype(dtype, copy=False)
+        _clip(gradients, settings["clip_gradient_min"], settings["clip_gradient_max"])
+        widened = {name: values.astype(dtype, copy=False) for name, values in old.items()}
+        RULES[settings.optimizer](settings, widened, gradients, wide)
+        _clip(wide[PARAMETERS], settings["clip_weight_min"], settings["clip_weight_max"])
+        for name, values in new.items():
+            if values is not wide[name]:
+                values[...] = wide[name]
+        require_still_finite(settings, old, new, rows)
+
+
+def _clip(values: Array, low: float, high: float) -> None:
+    if (low, high) != (-math.inf, math.inf):
+        values.clip(low, high, out=values)
+
+
+def require_still_finite(settings: Settings, old: Slots, new: Slots, rows: Array) -> None:
+    """Refuse a step that makes an element non-finite, if it was finite in every slot.
+
+    One that had already diverged, or is padding that holds NaN, does not stop the rest of its row.
+    """
+    if all(np.isfinite(values).all() for values in new.values()):
+        return
+    was_finite = np.logical_and.reduce([np.isfinite(values) for values in old.values()])
+    spoilt = was_finite & ~np.logical_and.reduce([np.isfinite(values) for values in new.values()])
+    if spoilt.any():
+        at = np.unravel_index(spoilt.argmax(), spoilt.shape)
+        raise settings.refusal(
+            f"the step would make row {int(rows[at[0]])}, column {at[1]} non-finite",
+            found=", ".join(f"{name} {float(old[name][at]):g} -> {float(new[name][at]):g}" for name in new),
+            remedy="check the gradients, the hyperparameters and that row's slots; nothing was changed",
+        )

@@ -1,0 +1,121 @@
+"""One `.npy` array: its header, and its values when they are in Fortran order."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from embedckpt.common.dtypes import Array, as_bytes, dtype_name, numpy_dtype
+from embedckpt.common.errors import RequestError, quoted
+from embedckpt.common.ranges import ceil_div
+from embedckpt.common.sizes import MIB
+from embedckpt.formats.base import MAX_RANK, Box, Tensor
+from embedckpt.formats.extents import Tiling
+from embedckpt.formats.single_file.description import is_sane_shape
+from embedckpt.formats.single_file.reading import damage
+from embedckpt.formats.single_file.unpacked import write_blocks
+from embedckpt.storage.files import Readable
+from embedckpt.storage.scratch import ScratchFile
+
+_USUAL_HEADER_SIZE = 128
+_MAX_HEADER_SIZE = 10_000  # NumPy's own limit
+_BLOCK_SIZE = 2 * MIB
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    tensor: Tensor
+    #: The bytes before the values.
+    raw: bytes = b""
+    big_endian: bool = False
+    #: Whether the values are in Fortran order, and that differs from row-major order.
+    transposed: bool = False
+
+
+def is_native(dtype: str) -> bool:
+    """Whether NumPy alone, without ml_dtypes, knows this type."""
+    return numpy_dtype(dtype).type.__module__ == "numpy"
+
+
+def encode_header(tensor: Tensor) -> bytes:
+    buffer = io.BytesIO()
+    fields = {"descr": numpy_dtype(tensor.dtype).str, "fortran_order": False, "shape": tuple(tensor.shape)}
+    npy_format.write_array_header_1_0(buffer, fields)
+    return buffer.getvalue()
+
+
+def read_header(key: str, start: Callable[[int], bytes], size: int, file: object) -> Header:
+    """Parse and check the header of an array of `size` bytes in all, whose first n bytes are `start(n)`."""
+    raw = start(_USUAL_HEADER_SIZE)
+    is_short = raw[6:7] == b"\x01"
+    text_start = 10 if is_short else 12
+    end = text_start + min(int.from_bytes(raw[8:text_start], "little"), _MAX_HEADER_SIZE)
+    raw = raw[:end] if end <= len(raw) else start(end)
+    stream = io.BytesIO(raw)
+    try:
+        if npy_format.read_magic(stream) not in ((1, 0), (2, 0), (3, 0)):
+            raise ValueError("an unknown version of the npy format")
+        parse = npy_format.read_array_header_1_0 if is_short else npy_format.read_array_header_2_0
+        with warnings.catch_warnings(action="ignore"):
+            shape, fortran_order, dtype = parse(stream)
+    except Exception as error:  # the header is Python source, and fails in all the ways that source can
+        message = f"the header of tensor {quoted(key)} is damaged"
+        raise damage(file, message, tensor=key, found=str(error)[:200]) from None
+    if dtype.hasobject:
+        raise RequestError(
+            f"tensor {quoted(key)} holds pickled Python objects, which are never loaded",
+            file=file,
+            tensor=key,
+            remedy="save the file again without it, or with it as an array of numbers or fixed-size strings",
+        )
+    if dtype.names is not None or dtype.shape or not dtype.itemsize or len(shape) > MAX_RANK:
+        raise RequestError(
+            f"tensor {quoted(key)} is not a plain array",
+            file=file,
+            tensor=key,
+            expected=f"numbers or fixed-size strings, in at most {MAX_RANK} axes",
+            found=f"{dtype} with {len(shape)} axes",
+            remedy="save the file again without it, or with each field as an array of its own",
+        )
+    if not is_sane_shape(shape, dtype.itemsize) or math.prod(shape) * dtype.itemsize != size - len(raw):
+        raise damage(
+            file,
+            f"tensor {quoted(key)} is not of the size that its header says",
+            tensor=key,
+            expected=f"{dtype_name(dtype)} of shape {shape}",
+            found=f"{size - len(raw):,} bytes",
+        )
+    transposed = fortran_order and all(shape) and sum(length > 1 for length in shape) > 1
+    return Header(Tensor(key, dtype_name(dtype), shape), raw, dtype.byteorder == ">", transposed)
+
+
+def transpose(header: Header, array: Readable, into: ScratchFile) -> Tiling[Readable]:
+    """Copy an array in Fortran order into row-major blocks."""
+    shape = header.tensor.shape
+    dtype = numpy_dtype(header.tensor.dtype).newbyteorder(">" if header.big_endian else "<")
+    strides = [math.prod(shape[:axis]) * dtype.itemsize for axis in range(len(shape))]
+    block = list(shape)
+    while math.prod(block) * dtype.itemsize > _BLOCK_SIZE and max(block) > 1:
+        longest = block.index(max(block))
+        block[longest] = ceil_div(block[longest], 2)
+    # Up to and including the first axis that is cut, a block's elements are consecutive in the file.
+    run_axes = next((axis + 1 for axis in range(len(shape)) if block[axis] < shape[axis]), len(shape))
+
+    def fetch(box: Box) -> Array:
+        lengths = [stop - start for start, stop in box]
+        values = np.empty(lengths[::-1], dtype)
+        corner = len(header.raw) + sum(start * stride for (start, _), stride in zip(box, strides, strict=True))
+        steps = [range(0, n * stride, stride) for n, stride in zip(lengths, strides, strict=True)][run_axes:]
+        runs = as_bytes(values).reshape(math.prod(lengths[run_axes:]), -1)
+        for run, offsets in zip(runs, itertools.product(*reversed(steps)), strict=True):
+            array.read_into(corner + sum(offsets), run)
+        return values.T
+
+    return write_blocks(header.tensor, block, fetch, into)

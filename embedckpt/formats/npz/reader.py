@@ -1,0 +1,83 @@
+"""Reading an npz: stored members by offset, the others through a scratch file."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from functools import partial
+
+from embedckpt.common.checksums import CRC32
+from embedckpt.common.dtypes import Array
+from embedckpt.formats.base import Tensor
+from embedckpt.formats.extents import Extent, ExtentReader, Tiling, whole_box
+from embedckpt.formats.npz import npy
+from embedckpt.formats.single_file.reading import StoredReader, digest, open_input
+from embedckpt.formats.single_file.unpacked import Unpacked, space_needed
+from embedckpt.formats.single_file.zips import Archive, Member
+from embedckpt.storage.files import Readable
+from embedckpt.storage.location import Location
+from embedckpt.storage.scratch import Scratch, ScratchFile
+
+
+class NpzReader(StoredReader):
+    checksummed = True
+
+    def __init__(self, location: Location, scratch: Scratch) -> None:
+        super().__init__(location)
+        self._archive = Archive(open_input(location))
+        self._scratch = scratch
+        self._reader = ExtentReader(CRC32, "copy the file again")
+        self._unpacked = Unpacked(scratch, str(location))
+        self._in_place: dict[str, Tiling[Readable]] = {}
+        self._packed: dict[str, tuple[Member, npy.Header]] = {}
+        members = self._archive.members.values()
+        for member in members:
+            self._add(member)
+        self.fingerprint = digest("npz", [(member.name, member.size, member.crc) for member in members])
+        self.scratch_needed = space_needed(member.size for member, _ in self._packed.values()) + max(
+            (member.size for member, header in self._packed.values() if member.is_compressed and header.transposed),
+            default=0,
+        )
+        with closing(self._unpacked):
+            self._describe("npz", self._stored_description(checksum=False), {})
+
+    def _add(self, member: Member) -> None:
+        start = partial(self._archive.start, member)
+        if member.name.endswith(".npy"):
+            header = npy.read_header(member.name.removesuffix(".npy"), start, member.size, self.location)
+        else:
+            header = npy.Header(Tensor(member.name, "file", (), encoded_size=member.size))
+        tensor = header.tensor
+        self._list([tensor], self.location)
+        if not tensor.size:
+            start(member.size)  # no read will ever verify this one
+        elif member.is_compressed or header.transposed:
+            self._packed[tensor.key] = member, header
+        else:
+            self._in_place[tensor.key] = _tiling(header, member.packed, member.crc)
+
+    def _read_stored(self, key: str, start: int, out: Array) -> None:
+        if key in self._in_place:
+            self._reader.read(self._in_place[key], start, out)
+        else:
+            self._unpacked.read(self._stored[key], partial(self._unpack, *self._packed[key]), start, out)
+
+    def _unpack(self, member: Member, header: npy.Header, into: ScratchFile) -> Tiling[Readable]:
+        if not header.transposed:
+            return _tiling(header, self._archive.unpack(member, into), None)
+        if not member.is_compressed:
+            self._archive.verify(member)
+            return npy.transpose(header, member.packed, into)
+        with closing(self._scratch.file(str(self.location))) as plain:
+            return npy.transpose(header, self._archive.unpack(member, plain), into)
+
+    def check(self) -> None:
+        self._reader.check()
+
+    def close(self) -> None:
+        self._unpacked.close()
+
+
+def _tiling(header: npy.Header, array: Readable, checksum: int | None) -> Tiling[Readable]:
+    tensor, seed = header.tensor, CRC32.of(header.raw)
+    place = whole_box(tensor), array, len(header.raw), tensor.nbytes
+    return Tiling(tensor, [Extent(tensor.key, *place, checksum, seed, header.big_endian)])

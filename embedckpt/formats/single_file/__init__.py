@@ -1,0 +1,1 @@
+"""What npz, HDF5 and safetensors share."""

@@ -1,0 +1,172 @@
+"""The members of a zip file: by offset where they are stored, as a stream where they are compressed."""
+
+from __future__ import annotations
+
+import struct
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from embedckpt.common.checksums import CRC32
+from embedckpt.common.errors import DamagedDataError, RequestError, quoted
+from embedckpt.common.ranges import split
+from embedckpt.common.sizes import KIB, MIB
+from embedckpt.formats.extents import crc_of
+from embedckpt.formats.single_file.reading import damage, head
+from embedckpt.formats.single_file.streams import Section, Stream, read_bytes
+from embedckpt.storage.files import InputFile, Readable
+from embedckpt.storage.location import Location
+from embedckpt.storage.scratch import ScratchFile
+
+MEMBER_MAGIC = b"PK\x03\x04"
+END_MAGIC = b"PK\x05\x06"
+#: Magic, version needed, flags, method, time, date, CRC, packed size, size, sizes of the name and the extra field.
+LOCAL_HEADER = struct.Struct("<4s5H3I2H")
+#: Magic, two disk numbers, two counts of members, the directory's size and offset, the comment's size.
+END_RECORD = struct.Struct("<4s4H2IH")
+UTF8_FLAG = 0x800
+
+_ENCRYPTED_FLAGS = 0x41
+_METHODS = {getattr(zipfile, f"ZIP_{name}", 0) for name in ("STORED", "DEFLATED", "BZIP2", "LZMA", "ZSTANDARD")}
+
+
+def first_name(location: Location) -> str | None:
+    """The name of a zip's first member: empty if the file ends before it, None if this is not a zip."""
+    start = head(location, LOCAL_HEADER.size + 64 * KIB)
+    if not start.startswith(MEMBER_MAGIC):
+        return None
+    size = int.from_bytes(start[26:28], "little")
+    name = start[LOCAL_HEADER.size :][:size]
+    return name.decode(errors="replace") if len(name) == size else ""
+
+
+def names(location: Location) -> list[str] | None:
+    """The names in a zip's directory, or None if that is damaged."""
+    stream = Stream(InputFile(location))
+    try:
+        with stream.blame("the zip directory is damaged"), zipfile.ZipFile(stream) as archive:
+            return archive.namelist()
+    except DamagedDataError:
+        return None
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    name: str
+    size: int
+    crc: int
+    #: Its bytes as they lie in the file.
+    packed: Section
+    info: zipfile.ZipInfo
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.info.compress_type != zipfile.ZIP_STORED
+
+
+class Archive:
+    """An open zip file. It holds no file descriptor, and any number of threads may read members."""
+
+    def __init__(self, file: InputFile) -> None:
+        self.file = file
+        self._stream = Stream(file)
+        with self._stream.blame("the zip directory is damaged, or the file is cut short"):
+            self._zip = zipfile.ZipFile(self._stream)
+        self._check_count()
+        self.members: dict[str, Member] = {}
+        end = 0
+        for info in sorted(self._zip.infolist(), key=lambda info: info.header_offset):
+            if info.header_offset < end:
+                raise damage(file, f"member {quoted(info.filename)} overlaps another, or lies outside the file")
+            if info.filename in self.members:
+                raise damage(file, f"member {quoted(info.filename)} is stored twice")
+            member = self._locate(info)
+            end = member.packed.offset + member.packed.size
+            if member.size or not member.name.endswith("/"):
+                self.members[member.name] = member
+
+    def _check_count(self) -> None:
+        # zipfile stops without a word when a damaged length swallows the rest of the directory.
+        tail = read_bytes(self.file, max(self.file.size - 65 * KIB, 0), 65 * KIB)
+        at = tail.rfind(END_MAGIC, 0, len(tail) - END_RECORD.size + len(END_MAGIC))
+        count, found = END_RECORD.unpack_from(tail, at)[4], len(self._zip.infolist())
+        if count not in (0xFFFF, found & 0xFFFF):
+            raise damage(self.file, "the zip directory is damaged", expected=f"{count:,} members", found=f"{found:,}")
+
+    def _locate(self, info: zipfile.ZipInfo) -> Member:
+        name = quoted(info.filename)
+        spelt = info.orig_filename.encode("utf-8" if info.flag_bits & UTF8_FLAG else "cp437")
+        header = self.file.read(info.header_offset, LOCAL_HEADER.size + len(spelt))
+        magic, _, flags, method, *_, name_size, extra_size = LOCAL_HEADER.unpack_from(header)
+        local = magic, method, flags & _ENCRYPTED_FLAGS, name_size, header[LOCAL_HEADER.size :]
+        if local != (MEMBER_MAGIC, info.compress_type, info.flag_bits & _ENCRYPTED_FLAGS, len(spelt), spelt):
+            raise damage(self.file, f"the header of member {name} disagrees with the zip directory")
+        if flags & _ENCRYPTED_FLAGS:
+            raise RequestError(f"member {name} is encrypted", file=self.file, remedy="zip it again with no password")
+        if method not in _METHODS:
+            raise RequestError(
+                f"member {name} is compressed by an unsupported method",
+                file=self.file,
+                expected="stored, deflate, bzip2 or LZMA",
+                found=f"method {method}",
+                remedy="unzip it, and zip it again with `zip -0`",
+            )
+        packed = Section(self.file, info.header_offset + len(header) + extra_size, info.compress_size)
+        member = Member(info.filename, info.file_size, info.CRC, packed, info)
+        if packed.offset + packed.size > self.file.size or not (member.is_compressed or packed.size == member.size):
+            raise damage(self.file, f"member {name} is cut short")
+        return member
+
+    def _decompressor(self, member: Member, packed: Any) -> Any:
+        # zipfile puts no bound on what a few KiB of bzip2 or LZMA expand to, so those go round it.
+        if member.info.compress_type == zipfile.ZIP_BZIP2:
+            import bz2
+
+            return bz2.BZ2File(packed)
+        if member.info.compress_type == zipfile.ZIP_LZMA:
+            import lzma
+
+            bits, window = struct.unpack("<4xBI", packed.read(9))
+            options = {"id": lzma.FILTER_LZMA1, "lc": bits % 9, "lp": bits // 9 % 5, "pb": bits // 45}
+            options["dict_size"] = min(window, member.size + 4 * KIB)
+            return lzma.LZMAFile(packed, format=lzma.FORMAT_RAW, filters=[options])
+        return self._zip.open(member.info)
+
+    def _pieces(self, member: Member, size: int) -> Iterator[bytes]:
+        """The first `size` bytes of a compressed member."""
+        message = f"member {quoted(member.name)} cannot be decompressed"
+        packed = Stream(member.packed)
+        is_own = member.info.compress_type in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+        with (packed if is_own else self._stream).blame(message), self._decompressor(member, packed) as stream:
+            for part in split(range(size), MIB):
+                piece = stream.read(len(part))
+                if len(piece) < len(part):
+                    raise EOFError("it ends early")
+                yield piece
+
+    def start(self, member: Member, size: int) -> bytes:
+        """Up to `size` bytes from the start of a member, verified only if they are all of it."""
+        size = min(size, member.size)
+        data = b"".join(self._pieces(member, size)) if member.is_compressed else read_bytes(member.packed, 0, size)
+        if size == member.size:
+            self._compare(member, CRC32.of(data))
+        return data
+
+    def unpack(self, member: Member, into: ScratchFile) -> Readable:
+        """Decompress and verify a member."""
+        position = value = 0
+        for piece in self._pieces(member, member.size):
+            into.write_at(position, piece)
+            position, value = position + len(piece), CRC32.of(piece, value)
+        self._compare(member, value)
+        return into
+
+    def verify(self, member: Member) -> None:
+        """Verify a member that is not compressed."""
+        self._compare(member, crc_of(CRC32, member.packed, 0, member.size))
+
+    def _compare(self, member: Member, value: int) -> None:
+        if value != member.crc:
+            message = f"member {quoted(member.name)} fails its checksum"
+            raise damage(self.file, message, expected=f"CRC-32 {member.crc:08x}", found=f"{value:08x}")

@@ -35,14 +35,18 @@ class BundleReader:
         data = self._index_file.read_all(MAX_HEADER_SIZE)
         self.fingerprint = hashlib.sha256(data).hexdigest()
         self._index = parse_index(data, self._index_file)
-        self._data = self._open_data_files(prefix)
+        try:
+            self._data = self._open_data_files(prefix)
+            annotation = read_annotation(prefix.side_file(self.fingerprint), self.fingerprint)
+        finally:  # files that vanish because the checkpoint is being replaced are not damage
+            self._index_file.check_unchanged()
         self._prefix = prefix
         self.contents = Contents(
             FORMAT,
             tuple(stored.tensor for stored in self._index.tensors.values()),
             prefix.step,
             {"prefix": prefix.name},
-            read_annotation(prefix.side_file(self.fingerprint), self.fingerprint),
+            annotation,
         )
         self.warnings: tuple[str, ...] = ()
         if self._index.strays:

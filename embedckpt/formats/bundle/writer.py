@@ -31,6 +31,7 @@ def open_writer(output: Location, contents: Contents, overwrite: bool) -> Iterat
     name = choose_prefix(contents)
     if output.is_folder():
         with publish.sole_publisher(output):
+            publish.sweep_staging(output)
             installing.settle(output)
             _refuse_occupied(Prefix(output, name), overwrite)
     elif output.exists():

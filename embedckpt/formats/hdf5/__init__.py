@@ -1,0 +1,25 @@
+"""HDF5 files, and the zips and shard indexes in which Keras keeps them. h5py is imported only to open one."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+
+from embedckpt.formats.base import Contents, Reader, Writer
+from embedckpt.formats.hdf5.containers import recognises
+from embedckpt.formats.single_file.writing import can_hold
+from embedckpt.storage.location import Location
+from embedckpt.storage.scratch import Scratch
+
+__all__ = ["can_hold", "open_reader", "open_writer", "recognises"]
+
+
+def open_reader(location: Location, step: int | None, scratch: Scratch) -> Reader:
+    from embedckpt.formats.hdf5.reader import Hdf5Reader
+
+    return Hdf5Reader(location, scratch)
+
+
+def open_writer(output: Location, contents: Contents, overwrite: bool) -> AbstractContextManager[Writer]:
+    from embedckpt.formats.hdf5 import writer
+
+    return writer.open_writer(output, contents, overwrite)

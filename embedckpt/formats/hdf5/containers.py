@@ -1,0 +1,103 @@
+"""Where the HDF5 files of a checkpoint are: on their own, in a `.keras` zip, or listed by an index."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from embedckpt.common.errors import RequestError
+from embedckpt.formats.base import MAX_HEADER_SIZE
+from embedckpt.formats.single_file import shard_index, zips
+from embedckpt.formats.single_file.description import check_header_size
+from embedckpt.formats.single_file.reading import head, open_input
+from embedckpt.formats.single_file.streams import read_bytes
+from embedckpt.storage.files import InputFile, Readable
+from embedckpt.storage.location import Location
+from embedckpt.storage.scratch import Scratch
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_WEIGHTS = "model.weights.h5"
+_WEIGHTS_INDEX = "model.weights.json"
+_KERAS_ATTRIBUTES = {"config.json": "keras_config", "metadata.json": "keras_metadata"}
+
+
+def recognises(location: Location) -> bool:
+    first = zips.first_name(location)
+    if first is None:
+        return location.is_file() and (shard_index.shard_suffix(location) == "h5" or _is_hdf5(location))
+    if first.endswith(".npy"):
+        return False
+    names = zips.names(location)
+    if names is None:
+        return first in (_WEIGHTS, *_KERAS_ATTRIBUTES)
+    return _WEIGHTS in names or _WEIGHTS_INDEX in names
+
+
+def _is_hdf5(location: Location) -> bool:
+    """The signature comes first, or after a user block of 512 bytes times a power of two."""
+    start = head(location, len(_SIGNATURE))
+    if len(start) >= 4 and _SIGNATURE.startswith(start):
+        return True
+    file = InputFile(location)
+    offsets = (1 << power for power in range(9, file.size.bit_length()))
+    return any(read_bytes(file, offset, len(_SIGNATURE)) == _SIGNATURE for offset in offsets)
+
+
+@dataclass(slots=True)
+class Container:
+    #: Each HDF5 file, with the groups that an index says it holds.
+    parts: list[tuple[Readable, list[str]]] = field(default_factory=list)
+    inputs: list[InputFile] = field(default_factory=list)
+    attributes: dict[str, Any] = field(default_factory=dict)
+    scratch_used: int = 0
+    archive: zips.Archive | None = None
+    #: The zip members that are read in place, and so have yet to be compared with their CRC.
+    unverified: list[zips.Member] = field(default_factory=list)
+
+    def verify(self) -> None:
+        while self.archive and self.unverified:
+            self.archive.verify(self.unverified[-1])
+            self.unverified.pop()
+
+
+def open_container(location: Location, scratch: Scratch, cleanup: ExitStack) -> Container:
+    file = open_input(location)
+    container = Container(inputs=[file])
+    if zips.first_name(location) is not None:
+        _open_keras_zip(container, zips.Archive(file), scratch, cleanup)
+    elif shard_index.shard_suffix(location) == "h5":
+        for name, groups in shard_index.keys_by_shard(file.read_all(MAX_HEADER_SIZE), file).items():
+            container.inputs.append(shard_index.open_shard(location, name))
+            container.parts.append((container.inputs[-1], groups))
+    else:
+        container.parts.append((file, []))
+    return container
+
+
+def _open_keras_zip(container: Container, archive: zips.Archive, scratch: Scratch, cleanup: ExitStack) -> None:
+    def whole(name: str) -> bytes:
+        check_header_size(archive.members[name].size, name, archive.file)
+        return archive.start(archive.members[name], MAX_HEADER_SIZE)
+
+    container.archive = archive
+    for name, attribute in _KERAS_ATTRIBUTES.items():
+        if name in archive.members:
+            container.attributes[attribute] = shard_index.parse_json_file(whole(name), archive.file, name)
+    if _WEIGHTS in archive.members:
+        shards: dict[str, list[str]] = {_WEIGHTS: []}
+    elif _WEIGHTS_INDEX in archive.members:
+        shards = shard_index.keys_by_shard(whole(_WEIGHTS_INDEX), archive.file)
+    else:
+        raise RequestError(f"the zip holds no {_WEIGHTS}", file=archive.file, remedy="name a .keras or HDF5 file")
+    for name, groups in shards.items():
+        if name not in archive.members:
+            raise shard_index.missing_shard(archive.file, name)
+        member = archive.members[name]
+        if member.is_compressed:
+            plain = cleanup.enter_context(closing(scratch.file(str(archive.file))))
+            container.parts.append((archive.unpack(member, plain), groups))
+            container.scratch_used += member.size
+        else:
+            container.parts.append((member.packed, groups))
+            container.unverified.append(member)

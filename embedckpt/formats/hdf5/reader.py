@@ -1,0 +1,92 @@
+"""Reading HDF5: h5py for the structure, and plain ranged reads for contiguous values."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+import h5py
+import numpy as np
+
+from embedckpt.common.dtypes import Array
+from embedckpt.common.errors import quoted
+from embedckpt.formats.extents import Extent, ExtentReader, Tiling, whole_box
+from embedckpt.formats.hdf5.containers import open_container
+from embedckpt.formats.hdf5.datasets import Dataset, examine
+from embedckpt.formats.hdf5.decoding import Decoder, needs_scratch
+from embedckpt.formats.hdf5.tree import Tree
+from embedckpt.formats.single_file.reading import StoredReader, digest
+from embedckpt.formats.single_file.shard_index import broken_promise
+from embedckpt.formats.single_file.streams import Stream
+from embedckpt.formats.single_file.unpacked import space_needed
+from embedckpt.storage.files import Readable
+from embedckpt.storage.location import Location
+from embedckpt.storage.scratch import Scratch
+
+
+class Hdf5Reader(StoredReader):
+    def __init__(self, location: Location, scratch: Scratch) -> None:
+        super().__init__(location)
+        self._reader = ExtentReader(None)
+        self._decoder = Decoder(scratch, str(location))
+        self._datasets: dict[str, Dataset] = {}
+        self._in_place: dict[str, Tiling[Readable]] = {}
+        self._groups: dict[str, dict[str, Any]] = {}
+        with ExitStack() as cleanup:
+            self._container = open_container(location, scratch, cleanup)
+            for file, promised in self._container.parts:
+                self._add(file, promised, cleanup)
+            cleanup.callback(self._decoder.close)
+            attributes = self._container.attributes | {"groups": self._groups}
+            self._describe("hdf5", self._stored_description(checksum=True), attributes)
+            self._cleanup = cleanup.pop_all()
+        self._has_read = False
+        self._files = [file.location for file in self._container.inputs]
+        datasets = [self._datasets[key] for key in self._stored]
+        listing = [(d.tensor.key, d.tensor.dtype, d.tensor.shape, d.offset) for d in datasets]
+        self.fingerprint = digest("hdf5", listing, [file.stamp for file in self._container.inputs])
+        self.checksummed = self._container.archive is not None or all(
+            dataset.has_checksum and dataset.encoded is None for dataset in datasets if dataset.tensor.size
+        )
+        unpacked = space_needed(dataset.tensor.nbytes for dataset in datasets if needs_scratch(dataset))
+        self.scratch_needed = self._container.scratch_used + unpacked
+
+    def _add(self, file: Readable, promised: list[str], cleanup: ExitStack) -> None:
+        stream = Stream(file)
+        with stream.blame("the HDF5 file is damaged or cut short"):
+            root = cleanup.enter_context(h5py.File(stream, "r"))
+            tree = Tree(root, file)
+            datasets = {key: examine(root, path, key, stream) for key, path in tree.datasets.items()}
+        self.warnings += tuple(tree.warnings)
+        for path in promised:
+            if path.strip("/") not in tree.groups and path.strip("/") not in datasets:
+                raise broken_promise(file, path)
+        for path, attributes in tree.groups.items():
+            self._groups.setdefault(path, {}).update(attributes)
+        for key, dataset in datasets.items():
+            if dataset is None:
+                self.warnings += (f"dataset {quoted(key)} has neither shape nor values, and is passed over",)
+                continue
+            tensor = dataset.tensor
+            self._list([tensor], file)
+            self._datasets[key] = dataset
+            if dataset.offset is not None:
+                place = whole_box(tensor), file, dataset.offset, tensor.nbytes
+                self._in_place[key] = Tiling(tensor, [Extent(key, *place, big_endian=dataset.big_endian)])
+
+    def _read_stored(self, key: str, start: int, out: Array) -> None:
+        self._has_read = True
+        dataset = self._datasets[key]
+        if key in self._in_place:
+            self._reader.read(self._in_place[key], start, out)
+        elif dataset.encoded is not None:
+            out[:] = np.frombuffer(dataset.encoded, np.uint8, out.size, start)
+        else:
+            self._decoder.read(dataset, start, out)
+
+    def check(self) -> None:
+        if self._has_read:
+            self._container.verify()
+
+    def close(self) -> None:
+        self._cleanup.close()

@@ -1,0 +1,28 @@
+"""Writing a safetensors file: the header first, then windows in any order."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+
+from embedckpt.formats.base import Contents, Writer
+from embedckpt.formats.safetensors import header
+from embedckpt.formats.single_file.description import KEY, describe
+from embedckpt.formats.single_file.writing import Places, bad_key, open_placed, stand_ins
+from embedckpt.storage.files import OutputFile
+from embedckpt.storage.location import Location
+
+
+def open_writer(output: Location, contents: Contents, overwrite: bool) -> AbstractContextManager[Writer]:
+    stored = stand_ins(output, contents, header.CODES.__contains__, has_opaque_type=False)
+    if any(tensor.key == header.METADATA for tensor in stored):
+        raise bad_key(output, header.METADATA, "the name is taken")
+    metadata = dict(contents.attributes.get("metadata", {})) if contents.format == "safetensors" else {}
+    if text := describe(contents, stored, checksum=True):
+        metadata[KEY] = text.decode("ascii")
+    encoded, offsets = header.encode(stored, metadata, output)
+
+    def lay_out(file: OutputFile) -> Places:
+        file.write_at(0, encoded)
+        return Places(offsets)
+
+    return open_placed(output, overwrite, stored, lay_out)

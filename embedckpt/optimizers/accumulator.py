@@ -88,8 +88,7 @@ class RowSums:
     @staticmethod
     def of(gradient: RowGradients, window: slice | None = None) -> RowSums:
         """One gradient, or a window of its rows. An id that it repeats is summed, and counts once."""
-        window = window or slice(None)
-        rows, sums = gradient.rows[window], gradient.sums(window)
+        rows, sums = gradient.rows[window or slice(None)], gradient.sums(window)
         _require_finite_sum(sums, rows)
         return RowSums(rows, sums, np.ones(len(rows), np.int64))
 

@@ -18,7 +18,7 @@ from embedckpt.optimizers.csr import decode_csr
 from embedckpt.optimizers.in_place import step_in_place
 from embedckpt.optimizers.settings import resolve_settings
 
-#: More threads than this only wait for each other at the interpreter's lock.
+#: Threads take turns at the interpreter's lock between NumPy calls, so their number is kept small.
 _MOST_THREADS = 4
 
 

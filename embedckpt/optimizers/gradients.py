@@ -13,7 +13,8 @@ from embedckpt.optimizers.checks import integers, reals, require_below, require_
 
 COMBINERS = ("sum", "mean", "sqrtn")
 
-_EVERYTHING = slice(None)
+#: CSR segments usually come sorted, and merging a few sorted runs is faster than sorting afresh.
+_MOST_RUNS_MERGED = 32
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -38,11 +39,11 @@ class RowGradients:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def sums(self, window: slice = _EVERYTHING) -> Array:
+    def sums(self, window: slice | None = None) -> Array:
         """A new array with the gradients of `rows[window]`, for a window of consecutive positions."""
         from scipy.sparse import csr_array
 
-        first, last, _ = window.indices(len(self))
+        first, last, _ = (window or slice(None)).indices(len(self))
         starts = self.starts[first : max(first, last) + 1]
         entries = slice(starts[0], starts[-1])
         gains = csr_array(
@@ -82,7 +83,8 @@ def _stable_sort(rows: Array) -> tuple[Array, Array]:
     order = np.arange(len(rows))
     keys <<= bits
     keys |= order
-    keys.sort()
+    runs = 1 + np.count_nonzero(keys[1:] < keys[:-1])
+    keys.sort(kind="stable" if runs <= _MOST_RUNS_MERGED else "quicksort")
     np.bitwise_and(keys, (1 << bits) - 1, out=order)
     keys >>= bits
     return order, keys

@@ -46,6 +46,8 @@ def step_rows(settings: Settings, slots: Slots, gradients: Array, rows: Array) -
 
 def step_tile(settings: Settings, old: Slots, gradients: Array, rows: Array, new: Slots) -> None:
     """`step_rows` into the arrays of `new`. It overwrites `gradients`."""
+    if "last_hit_step" in old and (narrow := old["last_hit_step"].dtype).itemsize < 4:
+        raise settings.refusal("last_hit_step is too narrow to hold a step", expected="float32", found=narrow.name)
     dtype = np.float64 if any(values.dtype.itemsize == 8 for values in old.values()) else np.float32
     wide = {
         name: values if values.dtype == dtype else borrow(f"wide {name}", values.shape, dtype)

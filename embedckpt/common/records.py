@@ -49,7 +49,10 @@ def parse_json(data: bytes | str) -> Any:
 
 def from_json(kind: type[T], value: Any) -> T:
     """The record of this `kind` that plain JSON values describe, or ValueError."""
-    return typing.cast(T, _convert(kind, value, kind.__name__))
+    try:
+        return typing.cast(T, _convert(kind, value, kind.__name__))
+    except (OverflowError, RecursionError):
+        raise ValueError(f"{kind.__name__} holds an absurdly large or deep value") from None
 
 
 @cache

@@ -10,7 +10,7 @@ KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
 
-_SIZE = re.compile(r"(\d[\d_]*(?:\.\d+)?)\s*(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
+_SIZE = re.compile(r"(\d[\d_]{0,30})(?:\.(\d{1,30}))?\s*(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
 
 
 def parse_size(size: int | str) -> int:
@@ -20,10 +20,10 @@ def parse_size(size: int | str) -> int:
     match = _SIZE.fullmatch(size.strip())
     if not match:
         raise RequestError(f"{quoted(size)} is not a size", expected="a size such as 512MiB, 2GB or 1.5G")
-    number, prefix, binary, unit = match.groups()
+    whole, fraction, prefix, binary, unit = match.groups("")
     base: int = 1000 if unit and not binary else 1024
     scale: int = base ** ("kmgt".index(prefix.lower()) + 1) if prefix else 1
-    return int(float(number.replace("_", "")) * scale)
+    return int(whole.replace("_", "") + fraction) * scale // int("1" + "0" * len(fraction))
 
 
 def format_size(size: int) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -77,7 +78,7 @@ SLOT_NAMES = frozenset({PARAMETERS, GRADIENT_ACCUMULATORS}.union(*(o.slots for o
 
 def squashed(word: str) -> str:
     """A word without the case and separators in which its spellings differ."""
-    return re.sub(r"[\s_.-]", "", word).lower()
+    return re.sub(r"[\s_.-]", "", unicodedata.normalize("NFKC", word)).lower()
 
 
 _SPELLINGS = {

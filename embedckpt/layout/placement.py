@@ -155,7 +155,8 @@ class PlacementOptions:
                     expected=str(cores),
                     found=str(self.cores_per_device),
                 )
-        if base.sharding == "sparsecore" and (cores, self.num_devices, self.num_shards) == (None, None, None):
+        keeps_topology = (cores, self.num_devices) == (None, None) and self.num_shards in (None, base.num_shards)
+        if base.sharding == "sparsecore" and keeps_topology:
             return base
         cores, devices = cores or base.cores_per_device, self.num_devices or base.num_devices
         if not cores or not devices:

@@ -12,6 +12,7 @@ from embedckpt.common.sizes import MIB, format_size
 
 MAX_LAYOUT_SIZE = 32 * MIB
 
+_FENCED = re.compile(r"(\s*+)```\w*+(.*\n)```", re.DOTALL)
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 
 
@@ -25,7 +26,7 @@ def check_size(data: bytes | str) -> None:
 
 
 def decode_text(data: bytes | str) -> str | None:
-    """UTF-8, UTF-16 or UTF-32 text, without its BOM and with plain newlines. None if it is binary data."""
+    """UTF-8, UTF-16 or UTF-32 text, with plain newlines and no BOM or Markdown fence. None for binary data."""
     encoding = "utf-8" if isinstance(data, str) else json.detect_encoding(data)
     try:
         text = data if isinstance(data, str) else data.decode(encoding)
@@ -38,7 +39,9 @@ def decode_text(data: bytes | str) -> str | None:
         ) from None
     if _CONTROL.search(text):
         return None
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    fenced = _FENCED.fullmatch(text.rstrip())
+    return fenced[1] + fenced[2] if fenced else text
 
 
 @contextmanager

@@ -43,6 +43,20 @@ def read_placement(
     top: Fields, tables: Sequence[Table], members: Mapping[str, Fields], options: PlacementOptions
 ) -> Placement:
     """`top` has the file's own keys, and `members` the stacking keys of each table."""
+    placement = _placement(top, tables, members, options)
+    if placement.num_shards > 1 and not placement.cores_per_device:
+        for stack, names in placement.groups().items():
+            if unknown := [name for name in names[1:] if "rotation" not in members[name]]:
+                raise RequestError(
+                    f"the rotation of table {quoted(unknown[0])} in {quoted(stack)} depends on the cores per device",
+                    remedy="add cores_per_device at the top of the file, or give the table a rotation",
+                )
+    return placement
+
+
+def _placement(
+    top: Fields, tables: Sequence[Table], members: Mapping[str, Fields], options: PlacementOptions
+) -> Placement:
     stated = _stated(top)
     drafts = _drafts(top, tables, members)
     if stated.sharding == "sparsecore" and (stated.num_shards or (stated.num_devices and stated.cores_per_device)):
@@ -179,11 +193,6 @@ def _stack(name: str, draft: _Draft, members: Mapping[str, Fields], topology: Pl
     for table, member in zip(draft.tables, usual.members, strict=True):
         with within(f"table {quoted(table.name)}"):
             given = {key: item.whole_number() for key, item in members[table.name].items() if key != "stack"}
-            if placed and shards > 1 and not topology.cores_per_device and "rotation" not in given:
-                raise RequestError(
-                    f"its rotation in stack {quoted(name)} depends on the cores per device",
-                    remedy="add cores_per_device at the top of the file, or give the table a rotation",
-                )
         padded_rows = given.get("padded_rows", member.padded_rows)
         offset = given.get("offset", end)
         placed.append(Member(table.name, padded_rows, offset, given.get("rotation", member.rotation)))

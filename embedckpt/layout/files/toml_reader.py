@@ -23,6 +23,8 @@ from embedckpt.layout.optimizers import (
 from embedckpt.layout.placement import PlacementOptions
 from embedckpt.layout.table import Table
 
+MAX_CUSTOM_SLOTS = 64
+
 TABLE_KEYS: Spellings = {
     "name": ("table_name",),
     "rows": ("vocabulary_size", "vocab_size", "num_rows", "num_embeddings", "input_dim"),
@@ -132,6 +134,8 @@ def _optimizer_of(fields: Mapping[str, Section]) -> Optimizer:
         return optimizer
     section = fields["custom_slots"]
     slots = [entry.text() for entry in section.entries()]
+    if len(slots) > MAX_CUSTOM_SLOTS:
+        raise section.error("too many custom slots", expected=f"at most {MAX_CUSTOM_SLOTS}", found=f"{len(slots):,}")
     if optimizer.name != CUSTOM:
         raise section.error(
             f"{optimizer.name} has slots of its own", remedy='leave out the slots, or say optimizer = "custom"'

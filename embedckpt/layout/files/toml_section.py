@@ -25,6 +25,7 @@ MAX_NESTING = 16
 _STRING_OR_COMMENT = re.compile(
     r'''"""(?:[^"\\]|\\[\s\S]|"(?!""))*+"*+|\'\'\'(?:[^']|'(?!''))*+'*+|"(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?|#.*'''
 )
+_ODD_SPACE = re.compile(rf"({_STRING_OR_COMMENT.pattern})|[\u00a0\u2000-\u200b\u202f\u3000\ufeff]")
 _LONG_KEY = re.compile(rf"(?:\.[\w \t-]++){{{MAX_NESTING}}}")
 _GROUPED = re.compile(r"[+-]?\d{1,3}(?:[, '\u00a0\u202f]\d{3})+")
 _NUMBER = re.compile(r"[+-]?\d[\d_]{0,40}(?:\.\d{0,20})?(?:e[+-]?\d{1,2})?", re.IGNORECASE)
@@ -35,6 +36,8 @@ _MOST_SEARCHED = 200_000
 
 def parse_toml(text: str) -> Section:
     """The top of a document, whose text has come through `decode_text`."""
+    if not text.isascii():  # pasted from a page or a document, perhaps
+        text = _ODD_SPACE.sub(lambda match: match[1] or " ", text)
     _check_nesting(text)
     try:
         return Section(tomllib.loads(text, parse_float=Decimal), text)

@@ -1,0 +1,112 @@
+import errno
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from embedckpt.common import commit_point
+from embedckpt.common.errors import ConflictError
+from embedckpt.storage.files import write_file
+from embedckpt.storage.location import Location
+from embedckpt.storage.publish import Staging, is_staging, publish, read_current, replace_if, sync_tree
+from tests.storage.holder import killed_after
+
+
+@pytest.fixture
+def root(tmp_path):
+    commit_point.retreat()
+    yield Location.parse(tmp_path)
+    commit_point.retreat()
+
+
+def test_a_swap_needs_exactly_the_expected_contents(root):
+    file = root / "manifest"
+    assert not replace_if(file, b"", b"x") and not commit_point.is_reached()
+    assert replace_if(file, None, b"one") and commit_point.is_reached()
+    assert not any(replace_if(file, stale, b"x") for stale in (None, b"", b"on", b"one!"))
+    assert replace_if(file, b"one", b"two")
+    assert read_current(file, 99) == b"two"
+
+
+def test_no_swap_is_lost_under_contention(root):
+    file = root / "counter"
+    replace_if(file, None, b"0")
+
+    def count(_):
+        while True:
+            seen = read_current(file, 99)
+            if replace_if(file, seen, b"%d" % (int(seen) + 1)):
+                return int(seen)
+
+    with ThreadPoolExecutor(6) as pool:
+        assert sorted(pool.map(count, range(30))) == list(range(30))
+    assert read_current(file, 99) == b"30"
+
+
+def test_a_full_disk_leaves_the_old_contents_and_no_draft(root, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    file = root / "manifest"
+    replace_if(file, None, b"old")
+    before = root.names()
+    monkeypatch.setattr(os, "pwrite", full)
+    with pytest.raises(OSError, match="manifest"):
+        replace_if(file, b"old", b"new")
+    assert (read_current(file, 99), root.names()) == (b"old", before)
+
+
+def test_staging_is_swept_only_once_its_process_is_dead(root):
+    write_file(root / ".embedckpt-notes", b"")
+    with killed_after("staging = Staging(location).__enter__(); (staging.folder / 'a').make_folder()", root / "out"):
+        theirs = root.names()
+        assert sum(map(is_staging, theirs)) == 2
+        with Staging(root / "out"):
+            pass
+        assert root.names() == theirs
+    with Staging(root / "another"):
+        assert set(theirs) & set(root.names()) == {".embedckpt-notes"}
+    assert root.names() == [".embedckpt-notes"]
+
+
+def write_output(output, contents, overwrite=False):
+    with Staging(output) as staging:
+        staged = staging.folder / "output"
+        write_file(staged, contents.encode())
+        sync_tree(staged)
+        publish(staged, output, overwrite=overwrite)
+
+
+def test_a_file_is_replaced_only_on_request(root):
+    output = root / "new/out"
+    write_output(output, "first")
+    with pytest.raises(ConflictError):
+        write_output(output, "second")
+    assert read_current(output, 99) == b"first"
+    write_output(output, "third", overwrite=True)
+    assert read_current(output, 99) == b"third"
+    assert output.parent.names() == ["out"]
+
+
+def test_a_folder_is_replaced_whole_and_only_on_request(root):
+    def write_step(name, overwrite):
+        with Staging(root) as staging:
+            staged = staging.folder / "step"
+            (staged / name).make_folder()
+            publish(staged, root / "step", overwrite=overwrite)
+
+    write_step("first", False)
+    with pytest.raises(ConflictError):
+        write_step("second", False)
+    assert (root / "step").names() == ["first"]
+    write_step("third", True)
+    assert (root.names(), (root / "step").names()) == (["step"], ["third"])
+
+
+def test_everything_in_a_tree_is_synced(root, monkeypatch):
+    (root / "tree/deep").make_folder()
+    write_file(root / "tree/deep/file", b"x")
+    synced = set()
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.add(os.fstat(fd).st_ino))
+    sync_tree(root / "tree")
+    assert synced == {os.stat((root / name).path).st_ino for name in (".", "tree", "tree/deep", "tree/deep/file")}

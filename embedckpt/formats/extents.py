@@ -81,6 +81,8 @@ def contiguous_boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Bo
 class Tiling(Generic[FileT]):
     """The extents that cover one tensor, without gaps or overlaps."""
 
+    __slots__ = ("_by_rows", "_reach", "_row", "_shape", "_starts", "extents")
+
     def __init__(self, tensor: Tensor, extents: Iterable[Extent[FileT]]) -> None:
         self._shape = flat_shape(tensor)
         self.extents = sorted((extent for extent in extents if extent.size), key=lambda extent: extent.box)
@@ -127,6 +129,20 @@ def _small_blocks(view: Array) -> Iterator[Array]:
             yield view[tuple(slice(*axis) for axis in box)]
 
 
+def _gather(
+    pending: dict[Extent[FileT], PiecewiseCrc], crc: Crc, extent: Extent[FileT], piece: range, value: int
+) -> int | None:
+    """Record the CRC of a piece of an extent. Returns that of the whole if no piece is left."""
+    if len(piece) == extent.size:
+        return value
+    if extent not in pending:
+        pending[extent] = PiecewiseCrc(crc, extent.size)
+    pending[extent].add(piece.start, len(piece), value)
+    if (whole := pending[extent].value) is not None:
+        del pending[extent]
+    return whole
+
+
 class ExtentReader:
     """Reads windows of tensors, and verifies each extent's CRC from the very bytes that were read."""
 
@@ -159,21 +175,12 @@ class ExtentReader:
             for at in range(0, data.size, _STEP):
                 extent.file.read_into(extent.offset + position + at, data[at : at + _STEP])
                 value = self._crc.of(data[at : at + _STEP], value)
-            whole = value if data.size == extent.size else self._gather(self._crc, extent, position, data.size, value)
+            with self._lock:
+                whole = _gather(self._unverified, self._crc, extent, range(position, position + data.size), value)
             if whole is not None:
                 self._compare(self._crc, extent, whole)
         if extent.big_endian:
             out.byteswap(inplace=True)
-
-    def _gather(self, crc: Crc, extent: Extent[Readable], position: int, size: int, value: int) -> int | None:
-        """Record the CRC of a piece. Returns that of the whole extent if this was its last piece."""
-        with self._lock:
-            if extent not in self._unverified:
-                self._unverified[extent] = PiecewiseCrc(crc, extent.size)
-            self._unverified[extent].add(position, size, value)
-            if (whole := self._unverified[extent].value) is not None:
-                del self._unverified[extent]
-            return whole
 
     def check(self) -> None:
         """Verify the extents that were read only in part, by reading the rest."""
@@ -230,7 +237,8 @@ class ExtentWriter:
     def __init__(self, crc: Crc | None) -> None:
         self._crc = crc
         self._lock = threading.Lock()
-        self._sums: dict[Extent[Writable], PiecewiseCrc] = {}
+        self._unfinished: dict[Extent[Writable], PiecewiseCrc] = {}
+        self._finished: dict[Extent[Writable], int] = {}
 
     def write(self, tiling: Tiling[Writable], start: int, values: Array) -> None:
         for extent, first, view in tiling.pieces(start, values):
@@ -249,14 +257,14 @@ class ExtentWriter:
         if self._crc:
             value = self._crc.of(data)
             with self._lock:
-                if extent not in self._sums:
-                    self._sums[extent] = PiecewiseCrc(self._crc, extent.size)
-                self._sums[extent].add(position, data.size, value)
+                whole = _gather(self._unfinished, self._crc, extent, range(position, position + data.size), value)
+                if whole is not None:
+                    self._finished[extent] = whole
         extent.file.write_at(extent.offset + position, data)
 
     def checksum(self, extent: Extent[Writable]) -> int:
         """The CRC of an extent that has been written in full, after its `seed`."""
-        value = self._sums[extent].value if extent in self._sums else None
+        value = self._finished.get(extent)
         if not extent.size:
             return extent.seed
         if value is None or self._crc is None:

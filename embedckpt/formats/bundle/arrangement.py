@@ -23,7 +23,7 @@ _MAX_PREFIX_SIZE = 200  # leaves room for the suffixes in a file name of 255 byt
 # TensorFlow can put a tensor together from slices only if it has one of these types.
 _REASSEMBLED = frozenset(
     {"float32", "float64", "bfloat16", "complex64", "complex128", "bool"}
-    | {"int8", "int16", "int32", "int64", "uint8", "qint8", "quint8", "qint32"}
+    | {"int4", "int8", "int16", "int32", "int64", "uint4", "uint8", "qint8", "quint8", "qint32"}
 )
 
 

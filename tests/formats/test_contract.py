@@ -11,7 +11,7 @@ from embedckpt.formats.base import Contents, Tensor
 from embedckpt.formats.strings import encode_strings
 from tests.formats.single_files import at, noise, opened, read, write
 
-MODULES = {"npz": "npz", "hdf5": "hdf5", "safetensors": "safetensors"}
+MODULES = {"npz": "npz", "hdf5": "hdf5", "safetensors": "safetensors", "tf": "bundle"}
 SINGLE_FILES = ["npz", "hdf5", "safetensors"]
 
 NUMBERS = ["float32", "float16", "float64", "bfloat16", "int8", "uint16", "int32", "int64", "uint64", "bool"]

@@ -253,3 +253,17 @@ def test_damage_to_a_file_with_no_checksums_is_an_error_or_a_result(path):
         file.create_dataset("b", data=TABLE, chunks=(5, 2), compression="gzip")
         file["g"].attrs["name"] = "user"
     assert 0 < len(list(survivors(hdf5, path, 200))) < 200
+
+
+def test_damaged_strings_neither_hang_nor_allocate(path):
+    with h5py.File(path, "w", libver="earliest") as file:
+        file["words"] = ["user", "x"]
+        lengths = file["words"].id.get_offset()
+    original = path.read_bytes()
+    heap = original.index(b"GCOL")
+    for offset, bit, words in [(heap + 24, 16, "do not add up"), (lengths + 3, 64, "longer than the file")]:
+        data = bytearray(original)
+        data[offset] ^= bit
+        path.write_bytes(data)
+        with pytest.raises(DamagedDataError, match=words):
+            read(hdf5, path)

@@ -18,8 +18,9 @@ from embedckpt.formats.extents import contiguous_boxes
 from embedckpt.formats.hdf5.tree import leads_outside, small_attributes
 from embedckpt.formats.single_file.description import is_sane_shape
 from embedckpt.formats.single_file.reading import damage
-from embedckpt.formats.single_file.streams import Stream
+from embedckpt.formats.single_file.streams import Stream, read_bytes
 from embedckpt.formats.strings import encode_strings
+from embedckpt.storage.files import Readable
 
 #: HDF5 decodes a compressed chunk whole, in memory.
 _MAX_FILTERED_CHUNK = GIB
@@ -60,6 +61,7 @@ def examine(root: Any, path: bytes, key: str, stream: Stream) -> Dataset | None:
     if layout == h5py.h5d.CHUNKED:
         dataset = _with_chunks(dataset, settings, handle.dtype.itemsize)
     if dataset.tensor.dtype == "string":
+        _check_string_lengths(handle, dataset.tensor, file)
         encoded = _encoded_strings(h5py.Dataset(handle), dataset.tensor, file)
         return replace(dataset, tensor=replace(dataset.tensor, encoded_size=len(encoded)), encoded=encoded)
     if layout != h5py.h5d.CONTIGUOUS or not handle.get_storage_size():
@@ -113,6 +115,15 @@ def _with_chunks(dataset: Dataset, settings: Any, itemsize: int) -> Dataset:
             remedy=remedy,
         )
     return replace(dataset, chunk=chunk, is_filtered=bool(filters), has_checksum=h5py.h5z.FILTER_FLETCHER32 in filters)
+
+
+def _check_string_lengths(handle: Any, tensor: Tensor, file: Readable) -> None:
+    """HDF5 allocates whatever length a string claims. Where the claims are in one piece, look at them first."""
+    offset, size = handle.get_offset(), handle.get_storage_size()
+    if offset is not None and 0 < size <= MAX_HEADER_SIZE and tensor.size:
+        claims = np.ndarray(tensor.size, "<u4", read_bytes(file, offset, size), strides=(size // tensor.size,))
+        if int(claims.max()) > file.size:
+            raise damage(file, f"a string of {quoted(tensor.key)} is longer than the file", tensor=tensor.key)
 
 
 def _encoded_strings(source: Any, tensor: Tensor, file: object) -> bytes:

@@ -14,10 +14,10 @@ from embedckpt.formats.extents import Extent, ExtentReader, Tiling, whole_box
 from embedckpt.formats.hdf5.containers import open_container
 from embedckpt.formats.hdf5.datasets import Dataset, examine
 from embedckpt.formats.hdf5.decoding import Decoder, needs_scratch
+from embedckpt.formats.hdf5.heaps import HeapCheckingStream
 from embedckpt.formats.hdf5.tree import Tree
 from embedckpt.formats.single_file.reading import StoredReader, digest
 from embedckpt.formats.single_file.shard_index import broken_promise
-from embedckpt.formats.single_file.streams import Stream
 from embedckpt.formats.single_file.unpacked import space_needed
 from embedckpt.storage.files import Readable
 from embedckpt.storage.location import Location
@@ -52,11 +52,13 @@ class Hdf5Reader(StoredReader):
         self.scratch_needed = self._container.scratch_used + unpacked
 
     def _add(self, file: Readable, promised: list[str], cleanup: ExitStack) -> None:
-        stream = Stream(file)
+        stream = HeapCheckingStream(file)
         with stream.blame("the HDF5 file is damaged or cut short"):
             root = cleanup.enter_context(h5py.File(stream, "r"))
+            stream.length_size = root.id.get_create_plist().get_sizes()[1]
             tree = Tree(root, file)
             datasets = {key: examine(root, path, key, stream) for key, path in tree.datasets.items()}
+        stream.length_size = None
         self.warnings += tuple(tree.warnings)
         for path in promised:
             if path.strip("/") not in tree.groups and path.strip("/") not in datasets:

@@ -1,0 +1,135 @@
+"""Finding the checkpoint in a manager's folder, a step's, an item's or an unpacked archive."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+
+from embedckpt.common.errors import DamagedDataError, RequestError, listed, quoted
+from embedckpt.formats.orbax import names
+from embedckpt.formats.orbax.documents import read_object
+from embedckpt.storage.archives import is_archive
+from embedckpt.storage.files import InputFile
+from embedckpt.storage.kvstore import OCDBT_MANIFEST
+from embedckpt.storage.location import Location
+
+_STEP_NAME = re.compile(r"([^.].*_|_|)([0-9]{1,18})")
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    """The folder to read, and what its place and name say."""
+
+    folder: Location
+    step: int | None = None
+    step_prefix: str = ""
+    step_digits: int = 0
+    #: The manager's folder, if this is one of its steps.
+    root: Location | None = None
+    warnings: tuple[str, ...] = ()
+
+
+def recognises(location: Location) -> bool:
+    """Whether this is a tar archive, or a folder that Orbax wrote or began to write."""
+    return is_archive(location) or _is_orbax_folder(location)
+
+
+def _is_orbax_folder(folder: Location) -> bool:
+    return (
+        is_checkpoint(folder)
+        or any(names.UNFINISHED in name for name in folder.names())
+        or any(is_checkpoint(step.folder) for step in _steps(folder))
+        or (folder / names.ROOT_METADATA).is_file()
+    )
+
+
+def is_checkpoint(folder: Location) -> bool:
+    """Whether this is one step or one item, rather than a folder of steps."""
+    if _is_tree(folder) or any((folder / name).is_file() for name in (names.STEP_METADATA, names.V1_MARKER)):
+        return True
+    items = (folder / name for name in folder.names() if not _STEP_NAME.fullmatch(name))
+    return any(_is_tree(item) and not (item / names.STEP_METADATA).is_file() for item in items)
+
+
+def _is_tree(folder: Location) -> bool:
+    return (folder / names.TREE_METADATA).is_file() or (folder / f"ocdbt.process_0/{OCDBT_MANIFEST}").is_file()
+
+
+def _named(folder: Location, name: str) -> Found:
+    match = _STEP_NAME.fullmatch(name)
+    if not match:
+        return Found(folder)
+    prefix, digits = match.groups()
+    return Found(folder, int(digits), prefix, len(digits) if digits != str(int(digits)) else 0)
+
+
+def _steps(root: Location) -> list[Found]:
+    candidates = (_named(root / name, name) for name in root.names())
+    return [replace(each, root=root) for each in candidates if each.step is not None and each.folder.is_folder()]
+
+
+def _is_unfinished(folder: Location) -> bool:
+    """By its name or, as in a copy from a bucket, where nothing is renamed, by its lack of any commit."""
+    if names.UNFINISHED in folder.name:
+        return True
+    if (folder / names.COMMIT_MARKER).is_file() or not (folder / names.STEP_METADATA).is_file():
+        return False
+    try:
+        metadata = read_object(InputFile(folder / names.STEP_METADATA))
+    except DamagedDataError:
+        return False  # reading the step reports this
+    return bool(metadata.get("init_timestamp_nsecs")) and metadata.get("commit_timestamp_nsecs", 0) is None
+
+
+def unwrap(folder: Location) -> Location:
+    """The checkpoint in an unpacked archive, which may lie in a folder within a folder."""
+    while not _is_orbax_folder(folder):
+        inner = [name for name in folder.names() if (folder / name).is_folder()]
+        if len(inner) != 1:
+            break
+        folder = folder / inner[0]
+    return folder
+
+
+def find(location: Location, step: int | None) -> Found:
+    """The checkpoint itself, or else the given or latest complete step in it."""
+    if not is_checkpoint(location):
+        return _choose(location, step)
+    is_item = not (location / names.STEP_METADATA).is_file() and _is_tree(location)
+    parent = location.parent
+    owner = parent if is_item and (not _STEP_NAME.fullmatch(location.name) and is_checkpoint(parent)) else location
+    if names.UNFINISHED in location.name or _is_unfinished(owner):
+        raise RequestError("Orbax never finished saving this checkpoint", file=location, remedy="use another step")
+    found = _named(location, owner.name)
+    if step is not None and step != found.step:
+        has = "a checkpoint with no step number" if found.step is None else f"step {found.step}"
+        remedy = "leave out --step, or name the folder that holds the steps"
+        raise RequestError(f"there is no step {step} here", file=location, found=has, remedy=remedy)
+    return replace(found, root=parent) if found.step is not None and owner is location else found
+
+
+def _choose(root: Location, wanted: int | None) -> Found:
+    skipped = {name: "unfinished" for name in root.names() if names.UNFINISHED in name}
+    complete = []
+    for candidate in _steps(root):
+        if not is_checkpoint(candidate.folder):
+            skipped[candidate.folder.name] = "unfinished" if candidate.folder.names() else "empty"
+        elif _is_unfinished(candidate.folder):
+            skipped[candidate.folder.name] = "unfinished"
+        else:
+            complete.append(candidate)
+    complete.sort(key=lambda each: each.step or 0)
+    step = complete[-1].step if complete and wanted is None else wanted
+    chosen = [each for each in complete if each.step == step]
+    if not chosen:
+        raise RequestError(
+            "there is no complete Orbax checkpoint here" if wanted is None else f"there is no complete step {wanted}",
+            file=root,
+            found=f"complete steps: {listed(each.folder.name for each in reversed(complete))}; "
+            f"unfinished or empty: {listed(skipped)}",
+        )
+    if len(chosen) > 1:
+        folders = listed(each.folder.name for each in chosen)
+        raise RequestError(f"several folders hold step {step}", file=root, found=folders, remedy="name one of them")
+    warnings = tuple(f"skipped the {why} step {quoted(name)}" for name, why in sorted(skipped.items()))
+    return replace(chosen[0], warnings=warnings if wanted is None else ())

@@ -1,0 +1,134 @@
+"""An open Orbax checkpoint."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import lru_cache
+
+from embedckpt.common.checksums import CRC32C
+from embedckpt.common.dtypes import Array, numpy_dtype
+from embedckpt.common.errors import EmbedckptError
+from embedckpt.common.sizes import MIB
+from embedckpt.formats.extents import Extent, ExtentReader, Tiling, box_size, whole_box
+from embedckpt.formats.orbax import folders, names
+from embedckpt.formats.orbax.chunks import Chunk, StoredArray, locate
+from embedckpt.formats.orbax.decoded import MOST_ARRAYS, DecodedArrays, laid_out
+from embedckpt.formats.orbax.decoding import Zeros, decode
+from embedckpt.formats.orbax.step_reader import Step
+from embedckpt.storage.archives import is_archive, unpack
+from embedckpt.storage.files import InputFile, Readable
+from embedckpt.storage.kvstore import Held
+from embedckpt.storage.location import Location
+from embedckpt.storage.scratch import Scratch
+
+# Compressed arrays up to this size are decoded in memory, and the last few are kept.
+_SMALL = MIB
+_SMALL_KEPT = 8
+
+
+def open_reader(location: Location, step: int | None, scratch: Scratch) -> OrbaxReader:
+    """Open `step`, or else the latest complete one. An archive is unpacked into `scratch` first."""
+    return OrbaxReader(location, step, scratch)
+
+
+class OrbaxReader:
+    """A `formats.base.Reader`. `checksummed` speaks of the arrays: items that are files never have checksums."""
+
+    def __init__(self, location: Location, step: int | None, scratch: Scratch) -> None:
+        self._archive = InputFile(location) if is_archive(location) else None
+        self._unpacked: Location | None = None
+        self.location = location
+        self.scratch_needed = 0
+        with ExitStack() as stack:
+            try:
+                if self._archive:
+                    self._unpacked = stack.enter_context(scratch.folder())
+                    self.scratch_needed = unpack(self._archive, self._unpacked)
+                found = folders.find(folders.unwrap(self._unpacked) if self._unpacked else location, step)
+                self._describe(found, Step(found))
+            except EmbedckptError as error:
+                self._name_source(error)
+                raise
+            self._decoded = DecodedArrays(scratch)
+            stack.callback(self._decoded.close)
+            self._resources = stack.pop_all()
+        self._extents = ExtentReader(CRC32C)
+        self._small = lru_cache(_SMALL_KEPT)(self._decode_small)
+
+    def _describe(self, found: folders.Found, step: Step) -> None:
+        self.contents = step.contents
+        self.warnings = found.warnings
+        self.checksummed = all(array.zarr.checksummed for array in step.arrays)
+        self._arrays = {array.tensor.key: array for array in step.arrays}
+        self._large = {key: a for key, a in self._arrays.items() if not a.zarr.is_raw and a.tensor.nbytes > _SMALL}
+        self.scratch_needed += sum(sorted(array.tensor.nbytes for array in self._large.values())[-MOST_ARRAYS:])
+        self._in_place: dict[str, Tiling[Readable]] = {
+            tensor.key: Tiling(tensor, [Extent(tensor.key, whole_box(tensor), file, 0, file.size)])
+            for tensor in self.contents.tensors
+            if (file := step.carried.get(tensor.key))
+        }
+        if self._archive:
+            self._witnesses = [self._archive]
+            self.fingerprint = hashlib.sha256(f"{self._archive.stamp} {found.step}".encode()).hexdigest()
+        else:
+            self._witnesses = [file for path, file in step.pinned.items() if path.endswith(names.TREE_METADATA)]
+            self.fingerprint = step.fingerprint()
+            self.location = found.folder
+
+    def files(self) -> list[Location]:
+        return [self.location]
+
+    def expect(self, keys: Sequence[str]) -> None:
+        """Say in which order tensors will be read, so that compressed ones can be decoded ahead of time."""
+        self._decoded.expect([self._large[key] for key in dict.fromkeys(keys) if key in self._large])
+
+    def read(self, key: str, start: int, out: Array) -> None:
+        try:
+            if key in self._large:
+                self._decoded.read(self._large[key], start, out)
+            else:
+                self._extents.read(self._in_place.get(key) or self._tiling(key), start, out)
+        except EmbedckptError as error:
+            error.tensor = error.tensor or key
+            self._name_source(error)
+            raise
+
+    def check(self) -> None:
+        try:
+            for file in self._witnesses:
+                file.check_unchanged()
+            self._extents.check()
+        except EmbedckptError as error:
+            self._name_source(error)
+            raise
+
+    def close(self) -> None:
+        """May be called while other threads read: those that wait for a chunk fail at once."""
+        self._resources.close()
+        self._small.cache_clear()
+
+    def _tiling(self, key: str) -> Tiling[Readable]:
+        array = self._arrays[key]
+        if not array.zarr.is_raw:
+            return self._small(key)
+        return self._in_place.setdefault(key, Tiling(array.tensor, [_raw(array, chunk) for chunk in locate(array)]))
+
+    def _decode_small(self, key: str) -> Tiling[Readable]:
+        array = self._arrays[key]
+        chunks = locate(array)
+        data = b"".join(block.tobytes() for chunk in chunks for block in decode(array, chunk))
+        return Tiling(array.tensor, laid_out(array, chunks, Held(str(array.database.folder), data)))
+
+    def _name_source(self, error: EmbedckptError) -> None:
+        """Make an error name the archive and its member, rather than the copy in scratch space."""
+        error.file = error.file or str(self.location)
+        if self._unpacked:
+            error.file = error.file.replace(str(self._unpacked), str(self.location), 1)
+
+
+def _raw(array: StoredArray, chunk: Chunk) -> Extent[Readable]:
+    """The extent spans the chunk's padding too, because the CRC does."""
+    data = chunk.data or Zeros(box_size(chunk.box) * numpy_dtype(array.tensor.dtype).itemsize)
+    return Extent(array.tensor.key, chunk.box, data, 0, data.size, chunk.checksum)

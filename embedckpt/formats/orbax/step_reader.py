@@ -1,0 +1,128 @@
+"""Reading the metadata of one step: its items, and all that is said about them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from embedckpt.common.errors import DamagedDataError, RequestError, listed, quoted
+from embedckpt.common.sizes import MIB
+from embedckpt.formats.base import Contents, Tensor
+from embedckpt.formats.orbax import names
+from embedckpt.formats.orbax.documents import COPY_AGAIN, parsing, read_object, read_text, typed
+from embedckpt.formats.orbax.folders import Found
+from embedckpt.formats.orbax.records import FORMAT, Attributes, Flavour, TreeNotes, stored
+from embedckpt.formats.orbax.tree_reader import Tree
+from embedckpt.storage.files import InputFile
+from embedckpt.storage.kvstore import OCDBT_MANIFEST, pin_files
+
+_TREE_HANDLERS = (names.STANDARD_HANDLER, names.PYTREE_HANDLER, names.V1_TREE_HANDLER)
+_NOT_KEPT = ("item_handlers", "init_timestamp_nsecs", "commit_timestamp_nsecs")
+
+
+class Step:
+    def __init__(self, found: Found) -> None:
+        self._found = found
+        #: Every file in the step's folder, by relative path.
+        self.pinned = pin_files(found.folder)
+        self._trees = [
+            Tree(item, found.folder / item if item else found.folder, files) for item, files in self._items()
+        ]
+        self.arrays = [array for tree in self._trees for array in tree.arrays]
+        own = names.STEP_ENTRIES.union(names.inside(t.item, path) for t in self._trees for path in t.own_files())
+        #: The files that are carried as bytes.
+        self.carried = {
+            path: file
+            for path, file in self.pinned.items()
+            if path not in own and path.rpartition("/")[2] != names.COMMIT_MARKER
+        }
+        self.contents = self._contents()
+
+    def fingerprint(self) -> str:
+        """An OCDBT manifest names its data for good. Plain chunks have only their sizes and times."""
+        digest = hashlib.sha256()
+        for tree in self._trees:
+            if tree.is_ocdbt:
+                digest.update(self.pinned[names.inside(tree.item, OCDBT_MANIFEST)].read_all(MIB))
+            else:
+                stamps = (self.pinned[names.inside(tree.item, path)].stamp for path in sorted(tree.own_files()))
+                digest.update(" ".join(stamps).encode())
+        for file in self.carried.values():
+            digest.update(file.read(0, file.size) if file.size <= MIB else file.stamp.encode())
+        digest.update(json.dumps([tensor.key for tensor in self.contents.tensors]).encode())
+        return digest.hexdigest()
+
+    def _items(self) -> Iterator[tuple[str, dict[str, InputFile]]]:
+        """The folder of each tree, with the files in it. Trees can lie deep within an item, but not in a tree."""
+        prefixes = (path.removesuffix(names.TREE_METADATA) for path in self.pinned if _is_tree_metadata(path))
+        outer = None
+        for prefix in sorted(prefixes):
+            if outer is None or not prefix.startswith(outer):
+                outer = prefix
+                inside = {path[len(prefix) :]: file for path, file in self.pinned.items() if path.startswith(prefix)}
+                yield prefix.rstrip("/"), inside
+
+    def _contents(self) -> Contents:
+        found, metadata = self._found, read_object(self.pinned.get(names.STEP_METADATA))
+        with parsing("the file", self.pinned.get(names.STEP_METADATA)):
+            handlers = _handlers(metadata.get("item_handlers") or {})
+        self._require_items(handlers)
+        kept = {name: value for name, value in metadata.items() if value and name not in _NOT_KEPT}
+        root = found.root / names.ROOT_METADATA if found.root else None
+        attributes = Attributes(
+            self._flavour(handlers),
+            found.step_prefix,
+            found.step_digits,
+            handlers,
+            constants=tuple(constant for tree in self._trees for constant in tree.constants),
+            trees={tree.item: tree.notes for tree in self._trees if tree.notes != TreeNotes()},
+            step_metadata=json.dumps(kept) if kept else None,
+            root_metadata=read_text(InputFile(root)) if root and root.is_file() else None,
+        )
+        tensors = [array.tensor for array in self.arrays]
+        tensors += [Tensor(path, "file", (), encoded_size=file.size) for path, file in self.carried.items()]
+        if repeated := [key for key, count in Counter(tensor.key for tensor in tensors).items() if count > 1]:
+            raise DamagedDataError(
+                f"several leaves share the name {listed(repeated)}, so Orbax kept the values of only one",
+                file=found.folder,
+                tensor=repeated[0],
+                remedy="rename the keys that hold a dot, and save the checkpoint again",
+            )
+        annotation = read_text(self.pinned[names.ANNOTATION]) if names.ANNOTATION in self.pinned else None
+        return Contents(FORMAT, tuple(tensors), found.step, stored(attributes), annotation)
+
+    def _flavour(self, handlers: Mapping[str, str]) -> Flavour:
+        if "" in handlers or names.TREE_METADATA in self.pinned:
+            return "bare"
+        return "v1" if names.V1_MARKER in self.pinned else "manager"
+
+    def _require_items(self, handlers: Mapping[str, str]) -> None:
+        """A tree that has lost its metadata must not pass for a heap of files, nor a lost item for none."""
+        folder = self._found.folder
+        trees, entries = {tree.item for tree in self._trees}, set(folder.names())
+        with_files = {path.rpartition("/")[0] for path in self.carried}
+        lost = [path.rpartition("/")[0] for path in self.carried if path.rpartition("/")[2] == OCDBT_MANIFEST]
+        lost += [item for item, handler in handlers.items() if handler in _TREE_HANDLERS and item not in trees]
+        lost += [item for item, handler in handlers.items() if item and item not in entries]
+        lost += [
+            i for i, h in handlers.items() if h in (names.PROTO_HANDLER, names.JSON_HANDLER) and i not in with_files
+        ]
+        if lost and names.inside(lost[0], "checkpoint") in self.pinned:
+            remedy = "restore it with Orbax, and save it again"
+            raise RequestError("the tree is kept in the msgpack file of an early Orbax", file=folder, remedy=remedy)
+        if lost or not (self._trees or self.carried):
+            what = f"the item {quoted(lost[0])}" if lost and lost[0] else "the checkpoint"
+            raise DamagedDataError(f"{what} is missing, or lacks its metadata", file=folder, remedy=COPY_AGAIN)
+
+
+def _is_tree_metadata(path: str) -> bool:
+    return path.rpartition("/")[2] == names.TREE_METADATA
+
+
+def _handlers(listed: Any) -> dict[str, str]:
+    if isinstance(listed, str):
+        return {"": listed}
+    return {item: typed(str, handler) for item, handler in typed(dict, listed).items() if handler is not None}

@@ -1,0 +1,173 @@
+"""Values by key, readable by range: the files of a folder, or the values of an OCDBT database.
+
+tensorstore decodes the database's B-tree. The values are then read straight from its data files, which
+gives their sizes, needs no buffer of tensorstore's, and notices a file that changes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote
+
+from embedckpt.common.errors import (
+    ConflictError,
+    DamagedDataError,
+    EmbedckptError,
+    RequestError,
+    StorageError,
+)
+from embedckpt.storage.files import Bytes, InputFile, Readable
+from embedckpt.storage.location import Location
+
+OCDBT_MANIFEST = "manifest.ocdbt"
+MAX_NODES = 1_000_000
+
+_SYSTEM_FAILURES = ("PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "UNAVAILABLE")
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    """Bytes in memory. `label` names where they came from."""
+
+    label: str
+    data: bytes
+
+    def __str__(self) -> str:
+        return self.label
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        memoryview(out)[:] = memoryview(self.data)[offset : offset + len(out)]  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A range of a file."""
+
+    file: Readable
+    offset: int
+    size: int
+
+    def __str__(self) -> str:
+        return str(self.file)
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        self.file.read_into(self.offset + offset, out)
+
+
+@dataclass(frozen=True, slots=True)
+class _Lost:
+    """A value whose data file is gone. That is an error only for whoever reads it."""
+
+    label: str
+    size: int
+
+    def __str__(self) -> str:
+        return self.label
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        raise DamagedDataError("this data file is missing", file=self, remedy="copy the whole checkpoint again")
+
+
+def read_range(value: Readable, offset: int, size: int) -> bytes:
+    data = bytearray(size)
+    value.read_into(offset, data)
+    return bytes(data)
+
+
+def pin_files(folder: Location) -> dict[str, InputFile]:
+    """Every file below a folder, as it is now, by relative path. Its own entries may be links to folders."""
+    files = {}
+    try:
+        for name in folder.names():
+            child = folder / name
+            for path in [name] if child.is_file() else [f"{name}/{below}" for below in child.walk()]:
+                files[path] = InputFile(folder / path)
+    except FileNotFoundError as error:
+        raise ConflictError(
+            "the folder changed while it was being read",
+            file=folder,
+            remedy="run this again once its writer has finished",
+        ) from error
+    return files
+
+
+def ocdbt_spec(folder: Location) -> dict[str, Any]:
+    return {"driver": "ocdbt", "base": folder.kvstore()}
+
+
+def ocdbt_values(folder: Location, files: Mapping[str, InputFile]) -> dict[str, Readable]:
+    """The newest version of the database in `folder`, whose pinned files are `files`."""
+    values: dict[str, Readable] = {}
+    label = str(folder)
+    try:
+        for key, entry in _leaf_entries(folder):
+            name = key.decode(errors="surrogateescape")
+            if "inline_value" in entry:
+                values[name] = Held(label, entry["inline_value"])
+                continue
+            _, base, relative, offset, size = entry["indirect_value"].split(":")
+            path = unquote(base + relative, errors="surrogateescape")
+            file = files.get(path)
+            values[name] = Span(file, int(offset), int(size)) if file else _Lost(f"{label}/{path}", int(size))
+    except ValueError as error:
+        raise tensorstore_failure(error, "the OCDBT database cannot be read", folder) from error
+    finally:
+        files[OCDBT_MANIFEST].check_unchanged()
+    return values
+
+
+def _leaf_entries(folder: Location) -> Iterator[tuple[bytes, dict[str, Any]]]:
+    """Walk the B-tree, a whole level at a time."""
+    import tensorstore as ts
+
+    base = ts.KvStore.open(folder.kvstore()).result()
+    versions = ts.ocdbt.dump(base).result().get("versions")
+    if not versions:
+        raise ValueError("its manifest lists no version")
+    root = versions[-1]["root"]
+    level = [(b"", root["location"])] if "location" in root else []
+    nodes = 0
+    while level:
+        if (nodes := nodes + len(level)) > MAX_NODES:
+            raise RequestError("the OCDBT database is too large", file=folder, expected=f"at most {MAX_NODES:,} nodes")
+        pending = [(prefix, ts.ocdbt.dump(base, location)) for prefix, location in level]
+        level = []
+        for prefix, node in pending:
+            for entry in node.result()["entries"]:
+                if "location" in entry:
+                    level.append((prefix + entry["subtree_common_prefix"], entry["location"]))
+                else:
+                    yield prefix + entry["key"], entry
+
+
+def move_into_ocdbt(folder: Location, files: Iterable[tuple[str, Location]]) -> None:
+    """Make a database in `folder` from (key, file) pairs, holding one file in memory and then removing it."""
+    import tensorstore as ts
+
+    try:
+        database = ts.KvStore.open(ocdbt_spec(folder)).result()
+        for key, location in files:
+            with open(location.path, "rb") as file:
+                database.write(key, file.read()).result()
+            location.remove()
+    except ValueError as error:
+        raise StorageError("the OCDBT database cannot be written", file=folder, found=_gist(error)) from error
+
+
+def tensorstore_failure(error: ValueError, message: str, file: object, tensor: str | None = None) -> EmbedckptError:
+    """Our error for one that tensorstore raised while reading."""
+    if str(error).startswith(_SYSTEM_FAILURES):
+        return StorageError(message, file=file, tensor=tensor, found=_gist(error))
+    remedy = "copy the whole checkpoint again, or use another step"
+    return DamagedDataError(message, file=file, tensor=tensor, found=_gist(error), remedy=remedy)
+
+
+def _gist(error: ValueError) -> str:
+    """tensorstore's message without the source locations and specs that follow it."""
+    return str(error).split(" [source locations=")[0].split(" [tensorstore_spec=")[0][:400]

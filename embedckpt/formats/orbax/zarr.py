@@ -11,10 +11,13 @@ from typing import Any
 from embedckpt.common.dtypes import dtype_name, numpy_dtype
 from embedckpt.common.errors import RequestError, quoted
 from embedckpt.common.ranges import ceil_div
-from embedckpt.formats.base import MAX_RANK
+from embedckpt.common.sizes import MIB
+from embedckpt.formats.base import MAX_RANK, Tensor
 from embedckpt.formats.orbax.documents import typed
 
 MAX_CHUNKS = 1 << 20
+#: The most bytes in a chunk that we write.
+CHUNK_SIZE = 32 * MIB
 METADATA_KEY = {2: ".zarray", 3: "zarr.json"}
 
 #: The types that Orbax restores from Zarr v3.
@@ -171,8 +174,17 @@ def _parse_v3(key: str, metadata: dict[str, Any]) -> ZarrArray:
     return array if is_usual else _left_to_tensorstore(array)
 
 
+def for_writing(tensor: Tensor) -> ZarrArray:
+    """Raw chunks with a CRC-32C, each a run of the row-major array, evened out so that little is padding."""
+    room, chunk_shape = CHUNK_SIZE // numpy_dtype(tensor.dtype).itemsize, []
+    for length in reversed(tensor.shape):
+        chunk_shape.append(ceil_div(length, ceil_div(length, room)))
+        room = max(room // length, 1)
+    return ZarrArray(3, tensor.dtype, tensor.shape, tuple(reversed(chunk_shape)), crc=True, checksummed=True)
+
+
 def describe(array: ZarrArray) -> dict[str, Any]:
-    """The `zarr.json` of an array whose chunks are raw bytes followed by their CRC-32C."""
+    """The `zarr.json` of an array that `for_writing` planned."""
     return {
         "zarr_format": 3,
         "node_type": "array",

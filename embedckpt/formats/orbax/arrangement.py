@@ -171,7 +171,7 @@ def _in_order(node: dict[Any, Any], item: str, path: Path) -> Iterator[ArrayLeaf
     positions = [key for key in node if isinstance(key, int)]
     if positions and (len(positions) < len(node) or min(positions) < 0 or max(positions) > len(node) + _MAX_GAP):
         raise _refused(names.inside(item, names.array_name(path)), "is neither a list nor a dict")
-    for key in range(max(positions) + 1) if positions else sorted(node):
+    for key in range(max(positions) + 1) if positions else node:
         child = node.get(key) or Constant(item, (*path, key))
         yield from _in_order(child, item, (*path, key)) if isinstance(child, dict) else [child]
 

@@ -47,6 +47,7 @@ class _Copy:
         self.unclaimed = laid_out(array, chunks, self.file)
         self.tiling = Tiling(array.tensor, self.unclaimed)
         self.outcomes: dict[Extent[Readable], BaseException | None] = {}
+        self.undecoded = len(chunks)
         self.unread = array.tensor.size
         self.readers = 0
         self.decoders = 0
@@ -72,7 +73,7 @@ class DecodedArrays:
         self._dropped: list[_Copy] = []  # their files are yet to be closed
         self._upcoming: deque[StoredArray] = deque()
         self._order: dict[str, int] = {}  # of the expected arrays that have not been read from
-        self._evicted: set[str] = set()
+        self._evicted: dict[str, int] = {}  # how much of each was still unread
         self._most_in_use = MOST_ARRAYS - 1
         self._threads: list[threading.Thread] = []
         self._is_closed = False
@@ -92,11 +93,8 @@ class DecodedArrays:
         with self._changed:
             copy = self._begin(array)
         try:
-            for extent, _, _ in copy.tiling.pieces(start, out):
-                if extent not in copy.outcomes:
-                    self._wait_for(copy, extent)
-                if error := copy.outcomes[extent]:
-                    raise error
+            if copy.undecoded:
+                self._require(copy, start, out)
             self._extents.read(copy.tiling, start, out)
         finally:
             with self._changed:
@@ -133,12 +131,12 @@ class DecodedArrays:
 
     def _make_room(self, newcomer: str) -> None:
         if newcomer in self._evicted:  # the caller takes turns among more arrays: do not decode them again and again
-            self._evicted.remove(newcomer)
+            self._in_use[newcomer].unread = self._evicted.pop(newcomer)
             self._most_in_use += 1
         for key in list(self._in_use)[: -self._most_in_use]:
             if not self._in_use[key].readers:
+                self._evicted[key] = self._in_use[key].unread
                 self._drop(self._in_use.pop(key))
-                self._evicted.add(key)
         position = self._order.pop(newcomer, 0)
         while self._upcoming and self._order.get(self._upcoming[0].tensor.key, -2) < position - 1:
             self._order.pop(self._upcoming.popleft().tensor.key, None)  # read already, or passed over
@@ -168,6 +166,13 @@ class DecodedArrays:
             self._dropped = [copy for copy in self._dropped if copy not in idle]
         for copy in idle:
             copy.file.close()
+
+    def _require(self, copy: _Copy, start: int, window: Array) -> None:
+        for extent, _, _ in copy.tiling.pieces(start, window):
+            if extent not in copy.outcomes:
+                self._wait_for(copy, extent)
+            if error := copy.outcomes[extent]:
+                raise error
 
     def _wait_for(self, copy: _Copy, extent: Extent[Readable]) -> None:
         while True:
@@ -207,6 +212,7 @@ class DecodedArrays:
         finally:
             with self._changed:
                 copy.outcomes[claim.extent] = outcome
+                copy.undecoded -= outcome is None
                 copy.decoders -= 1
                 self._changed.notify_all()
             self._close_dropped()

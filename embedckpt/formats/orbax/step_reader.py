@@ -77,7 +77,7 @@ class Step:
             found.step_prefix,
             found.step_digits,
             handlers,
-            constants=tuple(constant for tree in self._trees for constant in tree.constants),
+            constants=tuple(sorted((constant for tree in self._trees for constant in tree.constants), key=repr)),
             trees={tree.item: tree.notes for tree in self._trees if tree.notes != TreeNotes()},
             step_metadata=json.dumps(kept) if kept else None,
             root_metadata=read_text(InputFile(root)) if root and root.is_file() else None,

@@ -1,1 +1,125 @@
-"""Checkpoints of large embedding tables."""
+"""Checkpoints of large embedding tables: a function per command. `embedckpt.ops` works on NumPy arrays.
+
+Only the names in `__all__`, here and in `embedckpt.ops`, are public. Each is imported when it is first used,
+so that importing the package costs nothing.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from embedckpt._version import VERSION as __version__
+from embedckpt.common.errors import ConflictError, DamagedDataError, EmbedckptError, RequestError, StorageError
+
+if TYPE_CHECKING:
+    from embedckpt.operations.accumulator import (
+        AccumulatorReport,
+        accumulator_apply,
+        accumulator_set_step,
+        accumulator_status,
+        accumulator_take,
+    )
+    from embedckpt.operations.backup import (
+        BackupListReport,
+        BackupReport,
+        PruneReport,
+        backup_create,
+        backup_list,
+        backup_prune,
+        backup_restore,
+    )
+    from embedckpt.operations.compact import CompactReport, compact
+    from embedckpt.operations.configure import ConfigureReport, configure
+    from embedckpt.operations.convert import convert
+    from embedckpt.operations.diff import DiffReport, diff
+    from embedckpt.operations.inspect import InspectReport, inspect
+    from embedckpt.operations.load import load
+    from embedckpt.operations.options import Resources, SourceOptions
+    from embedckpt.operations.reports import TransferReport
+    from embedckpt.operations.retrieve import retrieve
+    from embedckpt.operations.update import UpdateReport, update
+    from embedckpt.operations.verify import VerifyReport, verify
+
+__all__ = [
+    "AccumulatorReport",
+    "BackupListReport",
+    "BackupReport",
+    "CompactReport",
+    "ConfigureReport",
+    "ConflictError",
+    "DamagedDataError",
+    "DiffReport",
+    "EmbedckptError",
+    "InspectReport",
+    "PruneReport",
+    "RequestError",
+    "Resources",
+    "SourceOptions",
+    "StorageError",
+    "TransferReport",
+    "UpdateReport",
+    "VerifyReport",
+    "__version__",
+    "accumulator_apply",
+    "accumulator_set_step",
+    "accumulator_status",
+    "accumulator_take",
+    "backup_create",
+    "backup_list",
+    "backup_prune",
+    "backup_restore",
+    "compact",
+    "configure",
+    "convert",
+    "diff",
+    "inspect",
+    "load",
+    "retrieve",
+    "update",
+    "verify",
+]
+
+# The names that each module of `embedckpt.operations` gives.
+_EXPORTS = {
+    "accumulator": (
+        "AccumulatorReport",
+        "accumulator_apply",
+        "accumulator_set_step",
+        "accumulator_status",
+        "accumulator_take",
+    ),
+    "backup": (
+        "BackupListReport",
+        "BackupReport",
+        "PruneReport",
+        "backup_create",
+        "backup_list",
+        "backup_prune",
+        "backup_restore",
+    ),
+    "compact": ("CompactReport", "compact"),
+    "configure": ("ConfigureReport", "configure"),
+    "convert": ("convert",),
+    "diff": ("DiffReport", "diff"),
+    "inspect": ("InspectReport", "inspect"),
+    "load": ("load",),
+    "options": ("Resources", "SourceOptions"),
+    "reports": ("TransferReport",),
+    "retrieve": ("retrieve",),
+    "update": ("UpdateReport", "update"),
+    "verify": ("VerifyReport", "verify"),
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "ops":
+            return importlib.import_module("embedckpt.ops")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'embedckpt' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"embedckpt.operations.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted(__all__)

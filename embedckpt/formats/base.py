@@ -1,11 +1,4 @@
-"""What every format offers: a reader and a writer of named tensors, by window.
-
-A format's module or package has three functions, which `registry` calls:
-
-    find(location, step) -> Location | None    the checkpoint there, if it is of this format
-    open_reader(found, scratch) -> Reader
-    open_writer(output, contents, overwrite) -> context manager of a Writer
-"""
+"""What every format offers: a reader and a writer of named tensors, by window."""
 
 from __future__ import annotations
 
@@ -109,16 +102,21 @@ class Writer(Protocol):
         """Make the output durable, then make it appear in one step."""
 
 
-def read_whole(reader: Reader, tensor: Tensor) -> bytes:
-    """The verified bytes of a tensor that holds metadata."""
+def check_is_metadata(tensor: Tensor, location: Location) -> None:
+    """Refuse to read whole a tensor that is too large for that."""
     if tensor.nbytes > MAX_HEADER_SIZE:
         raise RequestError(
             f"tensor {quoted(tensor.key)} is too large to be metadata",
-            file=reader.location,
+            file=location,
             tensor=tensor.key,
             expected=f"at most {format_size(MAX_HEADER_SIZE)}",
             found=format_size(tensor.nbytes),
         )
+
+
+def read_whole(reader: Reader, tensor: Tensor) -> bytes:
+    """The verified bytes of a tensor that holds metadata."""
+    check_is_metadata(tensor, reader.location)
     values = np.empty(tensor.size, numpy_dtype(tensor.dtype))
     reader.read(tensor.key, 0, values)
     reader.check()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, TypeAlias, cast, get_args
 
@@ -27,7 +27,7 @@ class Placement:
     num_shards: int = 1
     #: Sparsecore only, and None there if a checkpoint records only the product.
     cores_per_device: int | None = None
-    #: Sparsecore only. Every table is in exactly one.
+    #: Sparsecore only. A table is in at most one.
     stacks: tuple[Stack, ...] = ()
 
     def __post_init__(self) -> None:
@@ -55,9 +55,35 @@ class Placement:
         if table.name in self.members:
             stack, member = self.members[table.name]
             return RowMap(table.rows, self.num_shards, True, member.rotation, stack.rows_per_shard, member.offset)
-        if self.sharding == "sparsecore":  # a table that the model keeps off the SparseCores
-            return RowMap(table.rows)
+        # A table that a SparseCore model keeps off its SparseCores is in id order, as under div.
         return RowMap(table.rows, self.num_shards, self.sharding == "mod")
+
+    def for_tables(self, tables: Sequence[Table]) -> Placement:
+        """This placement for some of its tables."""
+        return self.fitted_to([table for table in tables if table.name in self.members])
+
+    def fitted_to(self, tables: Sequence[Table], renamed: Mapping[str, str] | None = None) -> Placement:
+        """This placement for exactly these stacked tables. If any came, went or outgrew its place, stacks close up."""
+        if self.sharding != "sparsecore" or (
+            not renamed and len(tables) == len(self.members) and all(map(self._fits, tables))
+        ):
+            return self
+        groups = {name: [(renamed or {}).get(table, table) for table in group] for name, group in self.groups().items()}
+        cores = self.cores_per_device or self._rotation_step()
+        return replace(
+            sparsecore(tables, groups, self.num_shards // cores, cores), cores_per_device=self.cores_per_device
+        )
+
+    def _fits(self, table: Table) -> bool:
+        if table.name not in self.members:
+            return False
+        stack, member = self.members[table.name]
+        return table.dim <= stack.width and table.rows <= member.padded_rows
+
+    def _rotation_step(self) -> int:
+        """The cores per device, as far as the rotations show them."""
+        step = next((stack.members[1].rotation for stack in self.stacks if len(stack.members) > 1), 0)
+        return step if step and self.num_shards % step == 0 else self.num_shards
 
     def groups(self) -> dict[str, tuple[str, ...]]:
         """The names of each stack's tables, in order."""
@@ -144,6 +170,11 @@ class PlacementOptions:
         if self.num_shards is None and base.sharding == "none":
             raise RequestError(f"{sharding} sharding needs a number of shards", remedy="add --num-shards N")
         return Placement(sharding, self.num_shards or base.num_shards)
+
+    def reshard(self, base: Placement, tables: Sequence[Table]) -> Placement:
+        """Like `apply`, for some of `base`'s tables. Those that it keeps off the SparseCores stay off."""
+        stacked = [table for table in tables if table.name in base.members or not base.stacks]
+        return self.apply(base.for_tables(tables), stacked)
 
     def _sparsecore(self, base: Placement, tables: Sequence[Table]) -> Placement:
         cores = self.cores_per_device

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import multiprocessing
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from embedckpt.common.dtypes import TABLE_DTYPES, Array
 from embedckpt.common.errors import RequestError
+from embedckpt.common.processors import processors
 from embedckpt.layout.hyperparameters import MULTIPLY_LINEAR
 from embedckpt.optimizers.checks import as_array, integers, wrong_shape
 from embedckpt.optimizers.csr import decode_csr
@@ -105,7 +105,7 @@ def xla_sparse_dense_matmul_grad_with_ftrl_and_csr_input(
     if not in_place:
         tables = [table.copy(order="C") for table in tables]
     slots = {slot: table.reshape(-1, dim) for slot, table in zip(settings.slots, tables, strict=True)}
-    step_in_place(settings, slots, gradients, min(multiprocessing.cpu_count(), _MOST_THREADS))
+    step_in_place(settings, slots, gradients, min(processors(), _MOST_THREADS))
     return FtrlResult(*tables)
 
 

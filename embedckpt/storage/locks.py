@@ -56,3 +56,7 @@ def read_if_held(location: Location) -> bytes | None:
             with suppress(PermissionError):
                 os.unlink(location.path)
     return None
+
+
+def process_id() -> int:
+    return os.getpid()

@@ -88,9 +88,11 @@ def is_staging(name: str) -> bool:
 
 def sweep_staging(folder: Location) -> None:
     """Remove what dead runs left unfinished in a folder."""
-    for stem in {match[1] for name in folder.names() if (match := _STAGING.fullmatch(name))}:
+    names = folder.names()
+    for stem in {match[1] for name in names if (match := _STAGING.fullmatch(name))}:
         with suppress(OSError):  # another user's, or another sweeper was quicker
-            if read_if_held(folder / f"{stem}.lock") is None:
+            # A folder is made only once its lock is held, so one that was listed first is not a newcomer's.
+            if read_if_held(folder / f"{stem}.lock") is None and stem in names:
                 (folder / stem).remove()
 
 
@@ -101,8 +103,9 @@ class Staging:
     in the same place does.
     """
 
-    def __init__(self, output: Location) -> None:
-        home = output if output.is_folder() else output.parent
+    def __init__(self, output: Location, *, beside: bool = False) -> None:
+        """It is inside `output` if that is a folder, which may be a mount point, unless `beside` is set."""
+        home = output if output.is_folder() and not beside else output.parent
         make_durable_folder(home)
         for place in {home, output.parent}:
             with suppress(PermissionError):
@@ -155,6 +158,7 @@ def publish(staged: Location, output: Location, *, overwrite: bool) -> None:
         try:
             _syscalls.rename_new(staged.path, output.path)
         except FileExistsError:
+            commit_point.retreat()
             raise ConflictError(
                 "another process wrote this output first",
                 file=output,

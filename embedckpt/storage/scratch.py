@@ -64,5 +64,5 @@ class Scratch:
     @contextmanager
     def folder(self) -> Iterator[Location]:
         """A new folder, removed at the end, or by the next run if this one is killed."""
-        with Staging(self._home() / "scratch") as staging:
+        with Staging(self._home()) as staging:
             yield staging.folder

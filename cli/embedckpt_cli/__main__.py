@@ -1,0 +1,3 @@
+from embedckpt_cli.main import main
+
+main()

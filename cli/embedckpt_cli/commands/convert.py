@@ -1,0 +1,37 @@
+"""`embedckpt convert`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+import embedckpt
+from embedckpt_cli import options, text
+from embedckpt_cli.output import Voice
+
+
+@click.command()
+@click.argument("source")
+@click.argument("output")
+@options.tables
+@options.placement
+@click.option("--layout", metavar="FILE", help="A layout that gives the output's placement and stacks.")
+@click.option("--like", metavar="CHECKPOINT", help="Take the keys, stacks and other tensors from this checkpoint.")
+@options.output
+@options.source()
+@options.dry_run
+@options.voice
+@options.resources
+def convert(voice: Voice, **arguments: Any) -> int:
+    """Write SOURCE in another format or placement.
+
+    SOURCE is a checkpoint or a store. Rows stream straight to OUTPUT, and every slot moves with its table.
+
+    \b
+    Examples:
+      embedckpt convert train/ranker out --num-devices 4 --device-kind v5p
+      embedckpt convert tf-sparsecore/ jax-out --like fresh-jax-checkpoint/
+      embedckpt convert out serving.safetensors --weights-only
+    """
+    return voice.report(embedckpt.convert(**arguments), lambda report: text.transfer(report, "convert", "Converted"))

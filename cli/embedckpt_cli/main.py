@@ -1,0 +1,123 @@
+"""The entry point: one place turns errors and signals into exit codes."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from types import FrameType
+
+import click
+
+import embedckpt
+from embedckpt.common import commit_point
+from embedckpt_cli import output
+
+_COMMANDS = (
+    "configure",
+    "load",
+    "retrieve",
+    "convert",
+    "inspect",
+    "verify",
+    "diff",
+    "update",
+    "accumulator",
+    "compact",
+    "backup",
+)
+
+
+class _Commands(click.Group):
+    """Each command is the function of its name in the module of its name. Help lists them in the order of use."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(importlib.import_module(f"embedckpt_cli.commands.{cmd_name}"), cmd_name)
+        return command
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(embedckpt.__version__, prog_name="embedckpt", message="%(prog)s %(version)s")
+def cli() -> None:
+    """Checkpoints of large embedding tables and their optimizer slots, without a TPU, TensorFlow or JAX.
+
+    \b
+    Example:
+      embedckpt configure store --layout config.pbtxt --sharding mod --num-shards 16
+      embedckpt load store train/ranker
+      embedckpt retrieve store ranker.npz
+
+    \b
+    Exit codes:
+      0 done       1 the answer is no        2 the request cannot be met
+      3 damage     4 conflict: try again     5 the system failed
+      130, 143 interrupted, with nothing committed
+    """
+
+
+class Interrupted(BaseException):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    """Stop, unless the job has reached its commit: then it finishes."""
+    if not commit_point.is_reached():
+        _ignore_signals()  # so that a second one does not cut the cleaning short
+        raise Interrupted(number)
+
+
+def _ignore_signals() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run a command, and return its exit code."""
+    as_json = "--json" in arguments
+    try:
+        return int(cli.main(list(arguments), prog_name="embedckpt", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        with suppress(OSError):
+            error.show()
+        return output.fail(embedckpt.RequestError(error.format_message()), as_json, is_shown=True)
+    except embedckpt.EmbedckptError as error:
+        return output.fail(error, as_json)
+    except Interrupted as interrupt:
+        return output.fail(output.Interruption(interrupt.number), as_json)
+    except Exception as error:
+        if os.environ.get("EMBEDCKPT_TRACEBACK"):
+            raise
+        remedy = "this is a fault in embedckpt: please report it, with what EMBEDCKPT_TRACEBACK=1 prints"
+        return output.fail(
+            embedckpt.StorageError(f"unexpected {type(error).__name__}: {error}", remedy=remedy), as_json
+        )
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _interrupt)
+    # We use no BLAS, and its idle threads would only slow the start.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        code = run(sys.argv[1:])
+        _ignore_signals()
+    except Interrupted as interrupt:
+        code = 128 + interrupt.number
+    sys.exit(code)

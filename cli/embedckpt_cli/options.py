@@ -1,0 +1,116 @@
+"""Groups of options that commands share. A group with a dataclass in the library arrives as that."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import click
+
+import embedckpt
+from embedckpt_cli.output import Voice
+
+Command: TypeAlias = Callable[..., int]
+Decorator: TypeAlias = Callable[[Command], Command]
+
+
+def _group(*decorators: Decorator) -> Decorator:
+    return lambda command: functools.reduce(lambda inner, outer: outer(inner), reversed(decorators), command)
+
+
+def voice(command: Command) -> Command:
+    """`--json` and `--quiet`, as the argument `voice`."""
+
+    @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, on failure too.")
+    @click.option("--quiet", "-q", is_flag=True, help="Print nothing on success.")
+    @functools.wraps(command)
+    def gather(as_json: bool, quiet: bool, **rest: Any) -> int:
+        return command(voice=Voice(as_json, quiet), **rest)
+
+    return gather
+
+
+def source(side: str | None = None) -> Decorator:
+    """The options that describe a source, as `source_options`; for side "a", `--a-step` and so on as `a_options`."""
+    short, long = (f"{side}-", f"{side}-") if side else ("", "source-")
+    name = side or "source"
+
+    def decorate(command: Command) -> Command:
+        @click.option(f"--{short}step", f"{name}_step", type=int, metavar="N", help="Take this step, not the latest.")
+        @click.option(f"--{long}layout", f"{name}_layout", metavar="FILE", help="A layout that describes the source.")
+        @click.option(
+            f"--{long}sharding",
+            f"{name}_sharding",
+            metavar="none|div|mod",
+            help="The row order of a source that does not record it.",
+        )
+        @click.option(
+            f"--{long}table", f"{name}_tables", multiple=True, metavar="KEY", help="This tensor is a table. Repeatable."
+        )
+        @click.option(f"--{short}allow-mixed", f"{name}_allow_mixed", is_flag=True, help=ALLOW_MIXED_HELP)
+        @functools.wraps(command)
+        def gather(**rest: Any) -> int:
+            fields = {key: rest.pop(f"{name}_{key}") for key in ("step", "layout", "sharding", "tables", "allow_mixed")}
+            return command(**{f"{name}_options": embedckpt.SourceOptions(**fields)}, **rest)
+
+        return gather
+
+    return decorate
+
+
+def resources(command: Command) -> Command:
+    """The limits of a job that moves data, and its progress bar, as `resources`. Goes below `voice`."""
+
+    @click.option("--max-memory", default="512MiB", show_default=True, metavar="SIZE", help="Peak memory to keep to.")
+    @click.option("--threads", type=click.IntRange(min=1), metavar="N", help="Threads.  [default: processors + 1]")
+    @click.option("--scratch", metavar="DIR", help="Where compressed sources are unpacked.  [default: $TMPDIR]")
+    @functools.wraps(command)
+    def gather(voice: Voice, max_memory: str, threads: int | None, scratch: str | None, **rest: Any) -> int:
+        with voice.progress() as progress:
+            limits = embedckpt.Resources(max_memory=max_memory, threads=threads, scratch=scratch, progress=progress)
+            return command(voice=voice, resources=limits, **rest)
+
+    return gather
+
+
+ALLOW_MIXED_HELP = "Read a store's table even if its shards came from different checkpoints."
+
+tables = _group(
+    click.option("--table-name", "table_names", multiple=True, metavar="T", help="Only this table. Repeatable."),
+    click.option("--table-id", "table_ids", multiple=True, type=int, metavar="I", help="The same, by position."),
+)
+
+shard = _group(
+    click.option("--num-shards", type=int, metavar="N", help="With --shard-id: the store's number of shards."),
+    click.option("--shard-id", type=int, metavar="K", help="Only this shard, from 0."),
+)
+
+placement = _group(
+    click.option("--sharding", metavar="none|div|mod|sparsecore", help="How rows are dealt to shards."),
+    click.option("--num-shards", type=int, metavar="N", help="Shards, for div and mod."),
+    click.option("--num-devices", type=int, metavar="D", help="TPU chips, for sparsecore."),
+    click.option("--cores-per-device", type=int, metavar="C", help="SparseCores per chip."),
+    click.option("--device-kind", metavar="v5p|v6e|7x", help="The kind of chip, in place of --cores-per-device."),
+)
+
+output = _group(
+    click.option(
+        "--to",
+        metavar="FORMAT",
+        help="tf, orbax, hdf5, npz, safetensors or store.  [default: by suffix, else the source's]",
+    ),
+    click.option("--weights-only", is_flag=True, help="Leave out the optimizer slots."),
+    click.option("--tables-only", is_flag=True, help="Leave out the other tensors."),
+    click.option("--overwrite", is_flag=True, help="Replace that one file or step if it exists."),
+)
+
+dry_run: Decorator = click.option("--dry-run", is_flag=True, help="Show what would be done, and write nothing.")
+
+wait: Decorator = click.option(
+    "--wait",
+    type=click.FloatRange(min=0),
+    default=0,
+    metavar="SECONDS",
+    help="Wait this long for another writer, instead of exiting 4.",
+)

@@ -1,0 +1,83 @@
+"""Results as plain text."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from embedckpt.common.errors import quoted
+from embedckpt.common.sizes import format_size
+
+if TYPE_CHECKING:
+    from embedckpt.operations.reports import PlacementSummary, SlotSummary, TransferReport
+
+_MOST_ROWS = 40
+
+
+def name(text: str) -> str:
+    """A name from a user or a file, quoted if it could mislead or upset a terminal."""
+    return text if text.isprintable() and text == text.strip() else quoted(text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def columns(rows: Sequence[Sequence[str]], right: Iterable[int] = (), most: int | None = None) -> Iterator[str]:
+    """An indented table whose first row is its heading. The `right` columns are aligned to the right."""
+    shown, right = rows if most is None else rows[: most + 1], set(right)
+    widths = [max(len(row[column]) for row in shown) for column in range(len(rows[0]))]
+    for row in shown:
+        cells = (cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row))
+        yield ("  " + "  ".join(cells)).rstrip()
+    if len(shown) < len(rows):
+        yield f"  and {len(rows) - len(shown):,} more; --json lists them all"
+
+
+def placement(summary: PlacementSummary) -> str:
+    if summary.sharding == "none":
+        return "unsharded"
+    shards = count(summary.num_shards, "shard")
+    if summary.sharding == "unknown":
+        return f"{shards}, div or mod (not recorded)"
+    topology = f" ({summary.num_devices:,} x {summary.cores_per_device} cores)" if summary.num_devices else ""
+    return f"{summary.sharding}, {shards}{topology}"
+
+
+def stacks(summary: PlacementSummary) -> Iterator[str]:
+    for stack in summary.stacks[:_MOST_ROWS]:
+        yield f"  stack {name(stack.name)}: {', '.join(map(name, stack.tables))}"
+
+
+def slots(summaries: Sequence[SlotSummary]) -> str:
+    return ", ".join(name(slot.name) + (f" ({slot.dtype})" if slot.dtype != "float32" else "") for slot in summaries)
+
+
+def assumptions(notes: Iterable[str]) -> Iterator[str]:
+    return (f"note: {note}" for note in notes)
+
+
+def transfer(report: TransferReport, verb: str, past: str) -> Iterator[str]:
+    """What `load`, `retrieve` or `convert` did."""
+    shard = "" if report.shard_id is None else f"shard {report.shard_id} of "
+    yield (
+        f"{f'Would {verb}' if report.dry_run else past} {shard}{count(len(report.tables), 'table')}, "
+        f"{format_size(report.bytes)}: {name(report.source)} ({report.source_format}) -> "
+        f"{name(report.output)} ({report.format}, {placement(report.placement)})"
+    )
+    if report.tables:
+        heading = ("table", "rows", "dim", "optimizer", "slots")
+        rows = [(name(t.name), f"{t.rows:,}", str(t.dim), t.optimizer, slots(t.slots)) for t in report.tables]
+        yield from columns([heading, *rows], right=(1, 2), most=_MOST_ROWS)
+    yield from stacks(report.placement)
+    totals = Counter(fate.action for fate in report.tensors)
+    tally = ", ".join(f"{number:,} {action.replace('_', ' ')}" for action, number in totals.items())
+    yield f"Of the source's {count(len(report.tensors), 'tensor')}: {tally}"
+    if report.dry_run:
+        yield from columns([("tensor", "action"), *((name(f.key), f.action) for f in report.tensors)], most=_MOST_ROWS)
+        yield (
+            f"Plan: {count(report.tasks, 'task')} on {count(report.threads, 'thread')}, "
+            f"{format_size(report.scratch_bytes)} of scratch space"
+        )
+    yield from assumptions(report.assumptions)

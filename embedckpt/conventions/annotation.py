@@ -1,0 +1,118 @@
+"""What we write beside the tensors of an output, so that it describes itself. A stored format, kept for good."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from embedckpt.common.errors import DamagedDataError, RequestError, quoted
+from embedckpt.common.records import encode, from_json, parse_json
+from embedckpt.conventions.blueprint import Binding, Blueprint
+from embedckpt.conventions.discovery import Candidate, Discovery
+from embedckpt.formats.base import Tensor
+from embedckpt.layout.optimizers import PARAMETERS
+from embedckpt.layout.placement import Placement
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Annotation:
+    format_version: int
+    convention: str
+    placement: Placement
+    bindings: tuple[Binding, ...]
+    aliases: Mapping[str, Tensor] = field(default_factory=dict)
+    #: In our own convention, the checkpoint that the tables came from.
+    origin: Blueprint | None = None
+    #: The commit of the store that they were retrieved from.
+    commit: str | None = None
+
+
+def annotated(blueprint: Blueprint, origin: Blueprint | None, commit: str | None) -> Blueprint:
+    """The blueprint of an output, with its annotation."""
+    annotation = Annotation(
+        FORMAT_VERSION, blueprint.convention, blueprint.placement, blueprint.bindings, blueprint.aliases, origin, commit
+    )
+    return replace(blueprint, contents=replace(blueprint.contents, annotation=encode(annotation).decode()))
+
+
+def parse_annotation(text: str) -> Annotation:
+    try:
+        plain = parse_json(text)
+        version = plain.get("format_version") if isinstance(plain, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise RequestError(
+                "a later release of embedckpt wrote this",
+                expected=f"format version {FORMAT_VERSION}",
+                found=str(version),
+                remedy="upgrade embedckpt",
+            )
+        return from_json(Annotation, plain)
+    except ValueError as error:
+        raise DamagedDataError(
+            f"embedckpt's description of it is damaged: {error}", remedy="copy the checkpoint again"
+        ) from None
+
+
+def with_annotation(found: Discovery, annotation: Annotation, tensors: Mapping[str, Tensor]) -> Discovery:
+    """Add what we recorded to what the checkpoint itself shows. A framework's record of its stacks wins."""
+    recorded = {binding.table.name: binding for binding in annotation.bindings}
+    candidates = [
+        _enriched(candidate, recorded.pop(candidate.name, None))
+        for candidate in found.candidates
+        if candidate.binding.rows.stride is not None
+    ]
+    candidates += [_recorded(binding, tensors) for binding in recorded.values() if binding.rows.stride is None]
+    claimed = {key for candidate in candidates for key in candidate.binding.keys.values()}
+    candidates += [
+        replace(candidate, evidence="possible") if candidate.evidence == "likely" else candidate
+        for candidate in found.candidates
+        if candidate.key not in claimed
+    ]
+    position = {binding.table.name: number for number, binding in enumerate(annotation.bindings)}
+    candidates.sort(key=lambda candidate: position.get(candidate.name, len(position)))
+    placement = found.placement or annotation.placement
+    if (placement.num_shards, placement.stacks) == (annotation.placement.num_shards, annotation.placement.stacks):
+        placement = annotation.placement
+    aliases = {
+        key: true_self
+        for key, true_self in annotation.aliases.items()
+        if key in tensors and tensors[key].nbytes == true_self.nbytes and _is_same_or_bytes(tensors[key], true_self)
+    }
+    return replace(
+        found,
+        convention=annotation.convention,
+        candidates=tuple(candidates),
+        placement=placement,
+        aliases={**found.aliases, **aliases},
+    )
+
+
+def _is_same_or_bytes(saved: Tensor, true_self: Tensor) -> bool:
+    is_same = (saved.dtype, saved.shape) == (true_self.dtype, true_self.shape)
+    return is_same or (saved.dtype == "uint8" and true_self.encoded_size is not None)
+
+
+def _enriched(candidate: Candidate, recorded: Binding | None) -> Candidate:
+    own = candidate.binding
+    if recorded is None or (recorded.keys, recorded.rows, recorded.table.dim) != (own.keys, own.rows, own.table.dim):
+        return candidate
+    table = replace(recorded.table, hyperparameters={**recorded.table.hyperparameters, **own.table.hyperparameters})
+    return replace(candidate, binding=replace(own, table=table, lineage=recorded.lineage), optimizer_known=True)
+
+
+def _recorded(binding: Binding, tensors: Mapping[str, Tensor]) -> Candidate:
+    """A table as we wrote it. People edit these files, so the record is checked against the tensors."""
+    table, key = binding.table, binding.keys.get(PARAMETERS, "")
+    shape = (len(binding.ids), table.dim)
+    if key not in tensors or tensors[key].shape != shape or binding.rows.rows != table.rows:
+        raise RequestError(
+            f"table {quoted(table.name)} is not as embedckpt's description in this checkpoint says",
+            tensor=key,
+            expected=f"tensor {quoted(key)} of shape {list(shape)}",
+            found=str(list(tensors[key].shape)) if key in tensors else "no such tensor",
+            remedy="if it was edited on purpose, remove the description, `__embedckpt__`",
+        )
+    present = replace(binding, keys={slot: key for slot, key in binding.keys.items() if key in tensors})
+    return Candidate(present, "declared", "embedckpt recorded it as one", optimizer_known=True)

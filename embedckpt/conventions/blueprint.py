@@ -1,0 +1,74 @@
+"""How one checkpoint holds its tables: enough to read it, and to write its like again.
+
+These records are stored in stores and in our own files. See `common.records` before changing a field.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from embedckpt.formats.base import Contents, Tensor
+from embedckpt.layout.placement import Placement
+from embedckpt.layout.rowmap import RowMap
+from embedckpt.layout.table import Table
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    """Where a checkpoint keeps one table."""
+
+    table: Table
+    #: The tensor of each slot that is there.
+    keys: Mapping[str, str]
+    rows: RowMap
+    #: If set, the tensors hold only this shard of `rows`, in the shard's order.
+    shard: int | None = None
+    #: False for partitions that may be div or mod. `rows` then stands for the order as saved.
+    order_known: bool = True
+    #: Equal for shards that belong to one state of the table. None if that cannot be told.
+    lineage: str | None = None
+
+    @property
+    def ids(self) -> range:
+        return range(self.table.rows) if self.shard is None else self.rows.shard_ids(self.shard)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    convention: str
+    contents: Contents
+    bindings: tuple[Binding, ...]
+    placement: Placement = field(default_factory=Placement)
+    #: Keys of the tensors that describe this checkpoint, such as an object graph. They are rewritten
+    #: when the tables change, and mean nothing to another framework.
+    descriptive: tuple[str, ...] = ()
+    #: Other tensors that are saved under a key or a dtype that is not their own: saved key -> true self.
+    aliases: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def format(self) -> str:
+        return self.contents.format
+
+    @cached_property
+    def tensors(self) -> Mapping[str, Tensor]:
+        return {tensor.key: tensor for tensor in self.contents.tensors}
+
+    @cached_property
+    def tables(self) -> Mapping[str, Binding]:
+        return {binding.table.name: binding for binding in self.bindings}
+
+    @cached_property
+    def others(self) -> Mapping[str, Tensor]:
+        """The tensors that belong to no table, as their true selves, by saved key."""
+        bound = {key for binding in self.bindings for key in binding.keys.values()}
+        return {key: self.aliases.get(key, tensor) for key, tensor in self.tensors.items() if key not in bound}
+
+    @cached_property
+    def saved_keys(self) -> Mapping[str, str]:
+        """The saved key of each other tensor, by its true key."""
+        return {tensor.key: key for key, tensor in self.others.items()}
+
+    def dtypes(self, binding: Binding) -> dict[str, str]:
+        return {slot: self.tensors[key].dtype for slot, key in binding.keys.items()}

@@ -1,0 +1,150 @@
+"""The one view of every checkpoint and store: tables in id order, and other tensors beside them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from embedckpt.common.dtypes import Array, as_bytes, numpy_dtype
+from embedckpt.common.errors import EmbedckptError
+from embedckpt.conventions.blueprint import Blueprint
+from embedckpt.formats.base import Tensor, check_is_metadata
+from embedckpt.layout.placement import Placement
+from embedckpt.layout.table import Table
+from embedckpt.storage.location import Location
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """One array to move: a slot of a table, or another tensor seen as a single column."""
+
+    #: None for another tensor.
+    table: str | None
+    #: The slot, or the other tensor's key.
+    name: str
+    #: The rows to move.
+    ids: range
+    dim: int
+    dtype: str
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Part:
+        return cls(None, tensor.key, range(tensor.size), 1, tensor.dtype)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.dim * numpy_dtype(self.dtype).itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.ids) * self.row_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Holding:
+    """A table, as far as a source has it."""
+
+    table: Table
+    #: The dtype of each slot that is there, in the ops' order.
+    dtypes: Mapping[str, str]
+    #: Every id, or one shard's.
+    ids: range
+    #: What the source calls each slot.
+    keys: Mapping[str, str] = field(default_factory=dict)
+    #: Why it is taken for a table.
+    reason: str = ""
+    #: False if neither the source nor the user says that it is one.
+    named: bool = True
+    #: False if only `keys` lead to its tensors, so that a layout made from it needs them.
+    found_by_name: bool = True
+    #: False for partitions that may be div or mod. Rows are then given in the order saved.
+    order_known: bool = True
+    #: Equal for shards that belong to one state of the table. None if that cannot be told.
+    lineage: str | None = None
+    #: Why it cannot be read. Raised only if the table is asked for.
+    problem: EmbedckptError | None = None
+
+    def part(self, slot: str) -> Part:
+        return Part(self.table.name, slot, self.ids, self.table.dim, self.dtypes[slot])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.part(slot).nbytes for slot in self.dtypes)
+
+
+@dataclass(frozen=True, slots=True)
+class Catalog:
+    """What a source holds, from its metadata alone."""
+
+    location: Location
+    format: str
+    convention: str
+    holdings: tuple[Holding, ...]
+    others: tuple[Tensor, ...] = ()
+    #: The placement of the layout. Our own single files hold rows in id order whatever it is.
+    placement: Placement = field(default_factory=Placement)
+    #: Set if only this shard of `placement` is held.
+    shard: int | None = None
+    step: int | None = None
+    #: The checkpoint that the tables came from, so that they can be given back in its form.
+    origin: Blueprint | None = None
+    #: The commit of the store that this is, or was retrieved from.
+    commit: str | None = None
+    checksummed: bool = True
+    scratch_needed: int = 0
+    assumptions: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        return tuple(holding.table for holding in self.holdings)
+
+    def parts(self) -> list[Part]:
+        slots = [holding.part(slot) for holding in self.holdings for slot in holding.dtypes]
+        return slots + [Part.of(tensor) for tensor in self.others]
+
+
+class Source(Protocol):
+    """Gives windows of rows in id order. `read` may be called from many threads."""
+
+    @property
+    def catalog(self) -> Catalog: ...
+
+    def files(self) -> list[Location]:
+        """The files and folders that it reads; no output may overlap them."""
+
+    def schedule(self, parts: Sequence[Part]) -> list[Part]:
+        """The order in which these parts are best read. The source may start to prepare the first."""
+
+    def grain(self, part: Part) -> int:
+        """Windows are read fastest if their rows are a multiple of this."""
+
+    def read(self, part: Part, ids: range, out: Array) -> None:
+        """Fill the contiguous `out`, of shape [len(ids), part.dim], with these rows.
+
+        The values are not to be trusted until `check` has returned.
+        """
+
+    def check(self) -> None:
+        """Verify every checksum that covers what was read since the last call."""
+
+
+class Target(Protocol):
+    """Takes windows of rows, each exactly once, in any order and from many threads."""
+
+    def write(self, part: Part, ids: range, values: Array) -> None: ...
+
+
+def read_metadata(source: Source, key: str) -> bytes | None:
+    """The verified bytes of a small other tensor, or None if the source has none by that key."""
+    tensor = next((tensor for tensor in source.catalog.others if tensor.key == key), None)
+    if tensor is None:
+        return None
+    check_is_metadata(tensor, source.catalog.location)
+    values = np.empty((tensor.size, 1), numpy_dtype(tensor.dtype))
+    source.read(Part.of(tensor), range(tensor.size), values)
+    source.check()
+    return as_bytes(values).tobytes()

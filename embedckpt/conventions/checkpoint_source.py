@@ -1,0 +1,74 @@
+"""A checkpoint of any format and convention as a source of rows in id order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from embedckpt.common.buffers import borrow
+from embedckpt.common.dtypes import Array
+from embedckpt.common.ranges import as_slice, positions, split
+from embedckpt.common.sizes import MIB
+from embedckpt.conventions.blueprint import Binding
+from embedckpt.conventions.catalog import Part
+from embedckpt.conventions.describe import describe
+from embedckpt.conventions.discovery import Hints
+from embedckpt.formats.base import Reader
+from embedckpt.storage.location import Location
+
+# Rows change order in pieces that stay in the processor's cache.
+STAGING_SIZE = MIB
+
+
+def tensor_runs(binding: Binding, ids: range) -> Iterator[tuple[range, range]]:
+    """Split `ids` into evenly spaced runs: (rows of the table's tensors, their positions in `ids`)."""
+    if binding.shard is None:
+        return binding.rows.runs(ids)
+    return iter([(positions(ids, binding.ids), range(len(ids)))])
+
+
+class CheckpointSource:
+    def __init__(self, reader: Reader, hints: Hints) -> None:
+        self._reader = reader
+        self.blueprint, self.catalog = describe(reader, hints)
+
+    def files(self) -> list[Location]:
+        return self._reader.files()
+
+    def _key(self, part: Part) -> str:
+        if part.table is None:
+            return self.blueprint.saved_keys[part.name]
+        return self.blueprint.tables[part.table].keys[part.name]
+
+    def schedule(self, parts: Sequence[Part]) -> list[Part]:
+        """Finish each tensor before the next, so that a compressed one is decoded once."""
+        order = {key: number for number, key in enumerate(dict.fromkeys(map(self._key, parts)))}
+        if expect := getattr(self._reader, "expect", None):
+            expect(list(order))
+        return sorted(parts, key=lambda part: order[self._key(part)])
+
+    def grain(self, part: Part) -> int:
+        rows = None if part.table is None else self.blueprint.tables[part.table].rows
+        return rows.shards if rows and rows.interleaved else 1
+
+    def read(self, part: Part, ids: range, out: Array) -> None:
+        key = self._key(part)
+        if part.table is None:
+            self._read_rows(key, 1, ids, out)
+            return
+        width = self.blueprint.tensors[key].shape[-1]
+        for rows, where in tensor_runs(self.blueprint.tables[part.table], ids):
+            self._read_rows(key, width, rows, out[as_slice(where)])
+
+    def _read_rows(self, key: str, width: int, rows: range, out: Array) -> None:
+        if rows.step == 1 and out.shape[1] == width and out.flags.c_contiguous:
+            self._reader.read(key, rows.start * width, out)
+            return
+        most = max(STAGING_SIZE // (width * out.itemsize * rows.step), 1)
+        for where in split(range(len(rows)), most):
+            first, last = rows[where[0]], rows[where[-1]]
+            staged = borrow("rows", (last + 1 - first, width), out.dtype)
+            self._reader.read(key, first * width, staged)
+            out[as_slice(where)] = staged[:: rows.step, : out.shape[1]]
+
+    def check(self) -> None:
+        self._reader.check()

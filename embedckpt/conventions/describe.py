@@ -1,0 +1,85 @@
+"""From an open checkpoint and the user's hints to its blueprint and catalog."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from embedckpt.common.errors import EmbedckptError
+from embedckpt.conventions import jax, native, tensorflow
+from embedckpt.conventions.annotation import parse_annotation, with_annotation
+from embedckpt.conventions.blueprint import Blueprint
+from embedckpt.conventions.catalog import Catalog, Holding
+from embedckpt.conventions.discovery import Candidate, Discovery, Hints
+from embedckpt.conventions.matching import choose_tables
+from embedckpt.conventions.row_order import placement_of, with_row_order
+from embedckpt.formats.base import Reader, Tensor
+
+
+def describe(reader: Reader, hints: Hints) -> tuple[Blueprint, Catalog]:
+    try:
+        return _describe(reader, hints)
+    except EmbedckptError as error:
+        error.file = error.file or str(reader.location)
+        raise
+
+
+def _discover(reader: Reader, tensors: Mapping[str, Tensor], hints: Hints) -> Discovery:
+    if reader.contents.format == "tf":
+        return tensorflow.discover(reader, tensors, hints)
+    if reader.contents.format == "orbax":
+        return jax.discover(reader, tensors, hints)
+    return native.discover(tensors)
+
+
+def _describe(reader: Reader, hints: Hints) -> tuple[Blueprint, Catalog]:
+    contents = reader.contents
+    tensors = {tensor.key: tensor for tensor in contents.tensors}
+    annotation = parse_annotation(contents.annotation) if contents.annotation else None
+    is_native = annotation is not None and annotation.convention == native.NATIVE
+    found = native.discover(tensors) if is_native else _discover(reader, tensors, hints)
+    if annotation:
+        found = with_annotation(found, annotation, tensors)
+    chosen = [
+        with_row_order(candidate, tensors, hints, found.convention)
+        for candidate in choose_tables(found, tensors, hints)
+    ]
+    bindings = tuple(candidate.binding for candidate in chosen)
+    placement = placement_of(bindings, found.placement)
+    contents = replace(contents, annotation=None)
+    blueprint = Blueprint(found.convention, contents, bindings, placement, found.descriptive, found.aliases)
+    return blueprint, Catalog(
+        location=reader.location,
+        format=contents.format,
+        convention=found.convention,
+        holdings=tuple(_holding(candidate, blueprint, reader) for candidate in chosen),
+        others=tuple(blueprint.others.values()),
+        placement=placement,
+        shard=next((binding.shard for binding in bindings), None),
+        step=contents.step,
+        origin=annotation.origin if annotation and is_native else blueprint,
+        commit=annotation.commit if annotation else None,
+        checksummed=reader.checksummed,
+        scratch_needed=reader.scratch_needed,
+        assumptions=found.assumptions,
+        warnings=(*reader.warnings, *found.warnings),
+    )
+
+
+def _holding(candidate: Candidate, blueprint: Blueprint, reader: Reader) -> Holding:
+    binding = candidate.binding
+    if candidate.problem:
+        candidate.problem.file = candidate.problem.file or str(reader.location)
+    return Holding(
+        table=binding.table,
+        dtypes=blueprint.dtypes(binding),
+        ids=binding.ids,
+        keys=binding.keys,
+        reason=candidate.reason,
+        named=candidate.evidence == "declared",
+        found_by_name=candidate.found_by_name,
+        order_known=binding.order_known,
+        # One shard's file shares its lineage with the others; its own fingerprint would set it apart.
+        lineage=binding.lineage or (reader.fingerprint if binding.shard is None else None),
+        problem=candidate.problem,
+    )

@@ -1,0 +1,123 @@
+"""What a convention finds in a checkpoint, before the user's layout and options have their say."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from embedckpt.common.dtypes import TABLE_DTYPES
+from embedckpt.common.errors import EmbedckptError, RequestError
+from embedckpt.conventions.blueprint import Binding
+from embedckpt.formats.base import Tensor
+from embedckpt.layout.layout import Job, Layout
+from embedckpt.layout.optimizers import CUSTOM, GRADIENT_ACCUMULATORS, PARAMETERS, optimizer_with_slots
+from embedckpt.layout.placement import Placement, Sharding
+from embedckpt.layout.rowmap import RowMap
+from embedckpt.layout.table import MAX_DIM, MAX_NAME_LENGTH, MAX_ROWS, Table
+
+#: "declared": the checkpoint says that it is a table. "likely": it looks like one, and is taken for one
+#: if nothing names the tables. "possible": it is a matrix, and a table only if the user says so.
+Evidence: TypeAlias = Literal["declared", "likely", "possible"]
+
+
+class AmbiguousSlotsError(RequestError):
+    """A table's slots cannot be told. A layout that gives `keys` for all of them settles it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Hints:
+    """What the user says of a checkpoint that does not describe itself."""
+
+    #: `--source-layout`: it describes the checkpoint, which must have all its tables.
+    layout: Layout | None = None
+    #: `--source-sharding`.
+    sharding: Sharding | None = None
+    #: `--source-table`: keys of tensors that are tables.
+    tables: tuple[str, ...] = ()
+    #: The layout of the store or the output that the tables are for. Its placement says nothing of the checkpoint.
+    wanted: Layout | None = None
+    #: Whether tables outside `wanted` are other tensors, wherever they can be carried as such.
+    only_wanted: bool = False
+    #: The job that wrote the checkpoint, if its config is known.
+    job: Job | None = None
+
+    @property
+    def named_tables(self) -> tuple[Table, ...]:
+        """The tables of both layouts. A name can come twice; then both must fit."""
+        return (*(self.layout.tables if self.layout else ()), *(self.wanted.tables if self.wanted else ()))
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    binding: Binding
+    evidence: Evidence
+    #: Completes "... is taken for a table because".
+    reason: str
+    #: Whether the checkpoint names the optimizer. If not, it was inferred from the slots.
+    optimizer_known: bool = False
+    #: False if the user's keys were needed to find its tensors.
+    found_by_name: bool = True
+    #: Why it cannot be read. Raised only if the table is asked for.
+    problem: EmbedckptError | None = None
+
+    @property
+    def name(self) -> str:
+        return self.binding.table.name
+
+    @property
+    def key(self) -> str:
+        return self.binding.keys[PARAMETERS]
+
+
+@dataclass(frozen=True, slots=True)
+class Discovery:
+    convention: str
+    candidates: tuple[Candidate, ...]
+    #: Set if the checkpoint records one. Otherwise it follows from the tables' partitions.
+    placement: Placement | None = None
+    #: See `Blueprint.descriptive`.
+    descriptive: tuple[str, ...] = ()
+    aliases: Mapping[str, Tensor] = field(default_factory=dict)
+    assumptions: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def could_be_table(tensor: Tensor) -> bool:
+    return (
+        len(tensor.shape) == 2
+        and tensor.dtype in TABLE_DTYPES
+        and 0 < tensor.shape[0] <= MAX_ROWS
+        and 0 < tensor.shape[1] <= MAX_DIM
+        and 0 < len(tensor.key) <= MAX_NAME_LENGTH
+    )
+
+
+def table_with_slots(name: str, rows: int, dim: int, slots: Iterable[str], optimizer: str | None = None) -> Table:
+    """A table whose optimizer, if not given, is the most common one with these slots, or else `custom`."""
+    extra = tuple(slot for slot in slots if slot not in (PARAMETERS, GRADIENT_ACCUMULATORS))
+    if optimizer is None:
+        optimizer = usual.name if (usual := optimizer_with_slots(extra)) else CUSTOM
+    return Table(name, rows, dim, optimizer, custom_slots=extra if optimizer == CUSTOM else ())
+
+
+def whole_table(
+    name: str,
+    parameters: Tensor,
+    slots: Mapping[str, str],
+    evidence: Evidence,
+    reason: str,
+    optimizer: str | None = None,
+) -> Candidate:
+    """A candidate that fills its tensor, in id order. `slots` are the keys of the slots after `parameters`."""
+    rows, dim = parameters.shape
+    table = table_with_slots(name, rows, dim, slots, optimizer)
+    binding = Binding(table, {PARAMETERS: parameters.key, **slots}, RowMap(rows))
+    return Candidate(binding, evidence, reason, optimizer_known=optimizer is not None)
+
+
+def qualified(names: Sequence[tuple[str, str]]) -> list[str]:
+    """Names for (owner, name) pairs: the name alone, or `owner/name` where owners share it."""
+    counts = Counter(name for _, name in names)
+    return [f"{owner}/{name}" if counts[name] > 1 and owner else name for owner, name in names]

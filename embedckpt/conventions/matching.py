@@ -1,0 +1,181 @@
+"""Choosing a checkpoint's tables, and holding them to the layouts that the user gave."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from embedckpt.common.dtypes import TABLE_DTYPES
+from embedckpt.common.errors import RequestError, listed, quoted, suggestion
+from embedckpt.conventions.discovery import (
+    AmbiguousSlotsError,
+    Candidate,
+    Discovery,
+    Hints,
+    could_be_table,
+    whole_table,
+)
+from embedckpt.formats.base import Tensor
+from embedckpt.layout.agreement import agreed_table
+from embedckpt.layout.layout import Job
+from embedckpt.layout.optimizers import GRADIENT_ACCUMULATORS, PARAMETERS
+from embedckpt.layout.table import Table
+
+
+def choose_tables(found: Discovery, tensors: Mapping[str, Tensor], hints: Hints) -> list[Candidate]:
+    """The tables of a checkpoint: those that the user names, then those that it declares.
+
+    If nothing names any, the likely ones are taken too.
+    """
+    pool = _Pool(found, tensors)
+    job = hints.job or (hints.wanted.job if hints.wanted else None)
+    chosen: dict[str, Candidate] = {}
+    for table in hints.named_tables:
+        candidate = chosen.get(table.name) or pool.take(table)
+        if candidate is not None:
+            chosen[table.name] = _held_to(table, candidate, tensors, job)
+        elif hints.layout and table in hints.layout.tables:
+            raise absent_table(table, tensors.values(), [other.name for other in found.candidates])
+    rest = [pool.take_key(key) for key in dict.fromkeys(hints.tables) if not pool.is_taken(key)]
+    guess = not hints.named_tables and not hints.tables
+    for candidate in pool.untaken():
+        is_stacked = candidate.binding.rows.stride is not None
+        if candidate.evidence == "declared":
+            if is_stacked or candidate.binding.shard is not None or not hints.only_wanted:
+                rest.append(candidate)
+        elif candidate.evidence == "likely" and guess:
+            rest.append(candidate)
+    claimed = {key for candidate in chosen.values() for key in candidate.binding.keys.values()}
+    for candidate in rest:
+        if candidate.key in claimed and candidate.binding.rows.stride is None:
+            continue  # the layout has made it a slot of another table
+        if chosen.setdefault(candidate.name, candidate) is not candidate:
+            raise RequestError(
+                f"two tensors would both be table {quoted(candidate.name)}",
+                found=listed([chosen[candidate.name].key, candidate.key]),
+                remedy="name the tables with a --source-layout that gives their `keys`",
+            )
+    _refuse_shared_tensors(list(chosen.values()))
+    return [_checked(candidate, tensors) for candidate in chosen.values()]
+
+
+class _Pool:
+    """The candidates that nothing has claimed yet."""
+
+    def __init__(self, found: Discovery, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+        self._left = dict(enumerate(found.candidates))
+        self._taken_keys: set[str] = set()
+        self._by_name: dict[str, int] = {}
+        self._by_key: dict[str, int] = {}
+        # Where names repeat, what the checkpoint declares comes first.
+        for number, candidate in sorted(self._left.items(), key=lambda item: item[1].evidence != "declared"):
+            self._by_name.setdefault(candidate.name, number)
+            if candidate.binding.rows.stride is None:
+                self._by_key[candidate.key] = number
+
+    def untaken(self) -> list[Candidate]:
+        return list(self._left.values())
+
+    def is_taken(self, key: str) -> bool:
+        return key in self._taken_keys
+
+    def take(self, table: Table) -> Candidate | None:
+        """The candidate for a table of a layout: by its key if that is here, else by its name."""
+        key = table.keys.get(PARAMETERS)
+        named = self._left.get(self._by_name.get(table.name, -1))
+        is_declared = named is not None and named.evidence == "declared"
+        if named and (key in (None, named.key) or (is_declared and key not in self._tensors)):
+            self._taken_keys.add(named.key)
+            return self._left.pop(self._by_name[table.name])
+        key = key or table.name
+        return self.take_key(key) if key in self._tensors else None
+
+    def take_key(self, key: str) -> Candidate:
+        number = self._by_key.get(key, self._by_name.get(key, -1))
+        candidate = self._left.pop(number, None) or self._fresh(key)
+        self._taken_keys.add(candidate.key)
+        if candidate.evidence == "declared":
+            return candidate
+        return replace(candidate, evidence="declared", reason="it was named as one")
+
+    def _fresh(self, key: str) -> Candidate:
+        tensor = self._tensors.get(key)
+        if tensor is None:
+            matrices = [tensor.key for tensor in self._tensors.values() if could_be_table(tensor)]
+            raise RequestError(f"there is no tensor {quoted(key)}", tensor=key, remedy=suggestion(key, matrices))
+        if not could_be_table(tensor):
+            raise RequestError(
+                f"tensor {quoted(key)} cannot be a table",
+                tensor=key,
+                expected=f"a matrix of {', '.join(TABLE_DTYPES)}",
+                found=f"{tensor.dtype} {list(tensor.shape)}",
+            )
+        return whole_table(key, tensor, {}, "possible", "")
+
+
+def _held_to(table: Table, candidate: Candidate, tensors: Mapping[str, Tensor], job: Job | None) -> Candidate:
+    """The candidate as this table of a layout, with a `problem` if it does not fit."""
+    keys, problem, optimizer_known = dict(candidate.binding.keys), candidate.problem, candidate.optimizer_known
+    given = {slot: key for slot, key in table.keys.items() if slot != PARAMETERS and key in tensors}
+    if given.items() - keys.items():
+        keys = {slot: key for slot, key in keys.items() if key not in given.values()} | given
+        optimizer_known = False
+    if table.keys and given.keys() >= set(table.slots[1:]) and isinstance(problem, AmbiguousSlotsError):
+        problem = None
+    if PARAMETERS not in keys:
+        raise RequestError(f"table {quoted(table.name)} has one tensor as two slots", tensor=candidate.key)
+    try:
+        agreed = agreed_table(table, candidate.binding.table, keys, optimizer_known, job)
+    except RequestError as error:
+        agreed, problem = replace(candidate.binding.table, name=table.name, keys={}), problem or error
+        error.tensor = candidate.key
+    reason = candidate.reason if candidate.evidence == "declared" else "the layout names it"
+    by_name = candidate.found_by_name and candidate.name == table.name and keys == candidate.binding.keys
+    return Candidate(replace(candidate.binding, table=agreed, keys=keys), "declared", reason, True, by_name, problem)
+
+
+def _checked(candidate: Candidate, tensors: Mapping[str, Tensor]) -> Candidate:
+    """Put the slots in the ops' order, and note a slot that is not shaped like its table."""
+    binding, problem = candidate.binding, candidate.problem
+    order = (*binding.table.slots, GRADIENT_ACCUMULATORS, *binding.keys)
+    keys = {slot: binding.keys[slot] for slot in order if slot in binding.keys}
+    shape = tensors[candidate.key].shape
+    for slot, key in keys.items():
+        tensor = tensors[key]
+        if tensor.shape != shape or tensor.dtype not in TABLE_DTYPES:
+            problem = problem or RequestError(
+                f"slot {quoted(slot)} of table {quoted(candidate.name)} does not fit the table",
+                tensor=key,
+                expected=f"floating-point values of shape {list(shape)}, like {quoted(candidate.key)}",
+                found=f"{tensor.dtype} {list(tensor.shape)} in {quoted(key)}",
+                remedy="save the checkpoint again, or give the right tensor under `keys` in the layout",
+            )
+    return replace(candidate, binding=replace(binding, keys=keys), problem=problem)
+
+
+def _refuse_shared_tensors(chosen: list[Candidate]) -> None:
+    users: dict[str, str] = {}
+    for candidate in chosen:
+        for slot, key in candidate.binding.keys.items():
+            user = f"{candidate.name}/{slot}"
+            if candidate.binding.rows.stride is None and users.setdefault(key, user) != user:
+                raise RequestError(
+                    f"tensor {quoted(key)} is given two meanings",
+                    tensor=key,
+                    found=listed([users[key], user]),
+                    remedy="correct `keys` in the layout",
+                )
+
+
+def absent_table(table: Table, tensors: Iterable[Tensor], names: list[str], file: object = None) -> RequestError:
+    key = table.keys.get(PARAMETERS)
+    alike = [tensor.key for tensor in tensors if tensor.shape == (table.rows, table.dim)]
+    return RequestError(
+        f"table {quoted(table.name)} is not in this checkpoint",
+        file=file,
+        tensor=key,
+        expected=f"{f'tensor {quoted(key)}' if key else 'a table of that name'}, {table.rows:,} x {table.dim}",
+        found=f"that shape in {listed(alike)}" if alike else f"tables {listed(names)}",
+        remedy="give its tensor as `keys = { parameters = ... }` in a layout, or choose tables with --table-name",
+    )

@@ -1,0 +1,49 @@
+"""What an output is to hold, and a convention's answer: the checkpoint to write."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from embedckpt.conventions.blueprint import Blueprint
+from embedckpt.conventions.catalog import Catalog
+from embedckpt.formats.base import Tensor
+from embedckpt.layout.placement import Placement
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    format: str
+    #: The tables, slots and other tensors to write.
+    cargo: Catalog
+    #: The bytes of one of the source's small other tensors, even one that `cargo` leaves out, or None.
+    read_metadata: Callable[[str], bytes | None]
+    #: None keeps the placement of `origin`, or means no sharding if there is none.
+    placement: Placement | None = None
+    #: Set if nobody has said which tables share a stack: the convention groups them by its own rules.
+    auto_stack: bool = False
+    #: The name that a renamed table has in the origin.
+    former_names: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def origin(self) -> Blueprint | None:
+        """The checkpoint that the tables came from, if it is of the output's format."""
+        origin = self.cargo.origin
+        return origin if origin and origin.format == self.format else None
+
+    def former_name(self, table: str) -> str:
+        return self.former_names.get(table, table)
+
+    def carried(self) -> list[Tensor]:
+        """The other tensors without those that only describe the origin."""
+        descriptive = self.cargo.origin.descriptive if self.cargo.origin else ()
+        return [tensor for tensor in self.cargo.others if tensor.key not in descriptive]
+
+
+@dataclass(frozen=True, slots=True)
+class Design:
+    blueprint: Blueprint
+    #: The bytes of tensors that come from no source, such as a new object graph.
+    generated: Mapping[str, bytes] = field(default_factory=dict)
+    assumptions: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()

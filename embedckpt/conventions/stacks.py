@@ -1,0 +1,56 @@
+"""What TensorFlow's and JAX's SparseCore checkpoints have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from embedckpt.common.errors import RequestError, listed, quoted
+from embedckpt.conventions.blueprint import Binding, Blueprint
+from embedckpt.conventions.catalog import Holding
+from embedckpt.conventions.request import Request
+from embedckpt.layout.placement import Placement
+from embedckpt.layout.stacking import Stack
+
+
+def kept_placement(request: Request) -> Placement:
+    """The origin's placement, for the tables of the request."""
+    origin = request.origin
+    if origin is None:
+        return Placement()
+    tables = [t for t in request.cargo.tables if _is_on_cores(origin, request.former_name(t.name))]
+    return origin.placement.fitted_to(tables, {former: name for name, former in request.former_names.items()})
+
+
+def _is_on_cores(origin: Blueprint, table: str) -> bool:
+    return table in origin.placement.members or table not in origin.tables
+
+
+def bind_stack(
+    stack: Stack, placement: Placement, holdings: Mapping[str, Holding], key_of: Callable[[str], str]
+) -> tuple[list[Binding], dict[str, str]]:
+    """The bindings of a stack's tables, given each slot's key, and the dtype of each of its slots."""
+    members = [holdings[member.table] for member in stack.members]
+    dtypes: dict[str, str] = {}
+    for holding in members:
+        for slot, dtype in holding.dtypes.items():
+            if dtypes.setdefault(slot, dtype) != dtype:
+                raise RequestError(
+                    f"the tables of stack {quoted(stack.name)} have different dtypes in slot {quoted(slot)}",
+                    found=listed(f"{each.table.name}: {each.dtypes.get(slot)}" for each in members),
+                    remedy="give them different stacks with --layout",
+                )
+    bindings = [
+        Binding(h.table, {slot: key_of(slot) for slot in h.dtypes}, placement.row_map(h.table), lineage=h.lineage)
+        for h in members
+    ]
+    return bindings, dtypes
+
+
+def regrouping_warnings(framework: str, kept: Placement, automatic: Mapping[str, tuple[str, ...]]) -> tuple[str, ...]:
+    """A model finds its arrays by stack name, so say when its own stacking would differ from ours."""
+    if kept.groups() == dict(automatic):
+        return ()
+    return (
+        f"{framework}'s automatic stacking would make the stacks {listed(automatic)} on this topology, "
+        f"not {listed(kept.groups())}; a model that stacks automatically needs --like or --layout",
+    )

@@ -1,0 +1,189 @@
+"""The object graph of a `tf.train.Checkpoint`: reading it, and keeping it true as variables come and go."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container, Iterator
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from embedckpt.common.errors import DamagedDataError, quoted
+from embedckpt.common.protos import message_classes
+from embedckpt.formats.base import Tensor
+from embedckpt.formats.strings import decode_strings, encode_strings
+
+OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
+ROOT = 0
+
+# Fields that are not listed survive a rewrite as unknown fields.
+_Graph = message_classes(
+    "object_graph",
+    {
+        "Graph": ["1 repeated Node nodes"],
+        "Node": [
+            "1 repeated Child children",
+            "2 repeated Attribute attributes",
+            "3 repeated Slot slot_variables",
+            "4 Saver registered_saver",
+            "5 Flag has_checkpoint_values",
+        ],
+        "Child": ["1 int32 node_id", "2 string local_name"],
+        "Attribute": ["1 string name", "2 string full_name", "3 string checkpoint_key"],
+        "Slot": ["1 int32 original_variable_node_id", "2 string slot_name", "3 int32 slot_variable_node_id"],
+        "Saver": ["1 string name", "2 string object_name"],
+        "Flag": ["1 bool value"],
+    },
+)["Graph"]
+
+
+def escape(local_name: str) -> str:
+    return local_name.replace(".", "..").replace("/", ".S")
+
+
+def unescape(component: str) -> str:
+    """
+    >>> unescape("a..Sb.Sc")
+    'a.Sb/c'
+    """
+    return re.sub(r"\.([.S])", lambda match: "." if match[1] == "." else "/", component)
+
+
+def variable_key(owner: str, local_name: str) -> str:
+    """The key of a variable that hangs from the object at the (escaped) path `owner`."""
+    return f"{owner}/{escape(local_name)}{VALUE_SUFFIX}".removeprefix("/")
+
+
+def split_key(key: str) -> tuple[str, str]:
+    """The inverse of `variable_key`."""
+    owner, _, component = key.removesuffix(VALUE_SUFFIX).rpartition("/")
+    return owner, unescape(component)
+
+
+def parse_scalar_proto(kind: Any, key: str, data: bytes) -> Any:
+    """The proto that a scalar string tensor holds."""
+    try:
+        return kind.FromString(decode_strings(data, 1)[0])
+    except (DecodeError, ValueError) as error:
+        raise DamagedDataError(
+            f"tensor {quoted(key)} cannot be parsed: {error}", tensor=key, remedy="use another checkpoint"
+        ) from None
+
+
+def scalar_proto(key: str, message: Any) -> tuple[Tensor, bytes]:
+    data = encode_strings([message.SerializeToString(deterministic=True)])
+    return Tensor(key, "string", (), encoded_size=len(data)), data
+
+
+class ObjectGraph:
+    """Nodes are numbers. `data` is the tensor's bytes; None gives a graph with only a root."""
+
+    def __init__(self, data: bytes | None) -> None:
+        self._graph = _Graph() if data is None else parse_scalar_proto(_Graph, OBJECT_GRAPH_KEY, data)
+        self._nodes = self._graph.nodes
+        if not self._nodes:
+            self._nodes.add()
+        self._children: list[dict[str, int]] = [
+            {child.local_name: child.node_id for child in node.children if 0 <= child.node_id < len(self._nodes)}
+            for node in self._nodes
+        ]
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def children(self, node: int) -> dict[str, int]:
+        return self._children[node]
+
+    def _value(self, node: int) -> Any:
+        attributes = self._nodes[node].attributes if 0 <= node < len(self._nodes) else ()
+        return next((attribute for attribute in attributes if attribute.name == "VARIABLE_VALUE"), None)
+
+    def key(self, node: int) -> str | None:
+        """The key of the node's value, if it is a variable."""
+        return str(value.checkpoint_key) if (value := self._value(node)) else None
+
+    def full_name(self, node: int) -> str:
+        """The name that the variable gave itself, which may be empty."""
+        return str(value.full_name) if (value := self._value(node)) else ""
+
+    def slot_variables(self) -> Iterator[tuple[int, str | None, str, str | None]]:
+        """(optimizer node, key of a variable, slot name, key of that slot), as legacy optimizers record them."""
+        for number, node in enumerate(self._nodes):
+            for slot in node.slot_variables:
+                keys = self.key(slot.original_variable_node_id), self.key(slot.slot_variable_node_id)
+                yield number, keys[0], slot.slot_name, keys[1]
+
+    def paths(self) -> dict[int, str]:
+        """The shortest escaped path of every node that can be reached from the root."""
+        paths, queue = {ROOT: ""}, [ROOT]
+        for node in queue:
+            for name, child in self._children[node].items():
+                if child not in paths:
+                    paths[child] = f"{paths[node]}/{escape(name)}".removeprefix("/")
+                    queue.append(child)
+        return paths
+
+    def saved_keys(self) -> set[str]:
+        return {attribute.checkpoint_key for node in self._nodes for attribute in node.attributes}
+
+    def has_values_at(self, path: str, ignoring: Container[str]) -> bool:
+        """Whether any value but those is saved at or below an escaped path."""
+        return any(key.startswith(f"{path}/") and key not in ignoring for key in self.saved_keys())
+
+    def keep_only(self, keys: Container[str]) -> None:
+        """Forget every value that is saved under some other key. Node numbers stay as they are."""
+        gone = set()
+        for number, node in enumerate(self._nodes):
+            if _remove(node.attributes, lambda attribute: attribute.checkpoint_key not in keys) and not node.attributes:
+                gone.add(number)
+        for number, node in enumerate(self._nodes):
+            for name in [name for name, child in self._children[number].items() if child in gone]:
+                self.unlink(number, name)
+            _remove(node.slot_variables, lambda s: bool({s.original_variable_node_id, s.slot_variable_node_id} & gone))
+
+    def unlink(self, node: int, name: str) -> None:
+        if self._children[node].pop(name, None) is not None:
+            _remove(self._nodes[node].children, lambda child: child.local_name == name)
+
+    def forget_saver(self, node: int) -> None:
+        """Let an object of any class restore this node, not only one of the class that saved it."""
+        self._nodes[node].ClearField("registered_saver")
+
+    def link(self, node: int, name: str, child: int | None = None) -> int:
+        """The child of that name: `child` if given, else the one that is there, else a new one."""
+        if child is None and name in self._children[node]:
+            return self._children[node][name]
+        if child is None:
+            child = len(self._nodes)
+            self._nodes.add().has_checkpoint_values.value = True
+            self._children.append({})
+        self.unlink(node, name)
+        self._nodes[node].children.add(node_id=child, local_name=name)
+        self._nodes[node].has_checkpoint_values.value = True
+        self._children[node][name] = child
+        return child
+
+    def object_at(self, path: str) -> int:
+        """The node at an escaped path, made if need be."""
+        node = ROOT
+        for component in path.split("/") if path else ():
+            node = self.link(node, unescape(component))
+        return node
+
+    def add_variable(self, key: str) -> int:
+        """The node of the variable with this key, made if need be."""
+        node = self.object_at(key.removesuffix(VALUE_SUFFIX))
+        if self.key(node) is None:
+            self._nodes[node].attributes.add(name="VARIABLE_VALUE", full_name=split_key(key)[1], checkpoint_key=key)
+        return node
+
+    def encoded(self) -> tuple[Tensor, bytes]:
+        return scalar_proto(OBJECT_GRAPH_KEY, self._graph)
+
+
+def _remove(repeated: Any, is_unwanted: Any) -> bool:
+    unwanted = [position for position, item in enumerate(repeated) if is_unwanted(item)]
+    for position in reversed(unwanted):
+        del repeated[position]
+    return bool(unwanted)

@@ -1,0 +1,74 @@
+"""The formats by name. Each is imported when first needed, since some bring heavy libraries."""
+
+from __future__ import annotations
+
+import importlib
+from contextlib import AbstractContextManager
+from typing import Protocol, cast
+
+from embedckpt.common.errors import RequestError
+from embedckpt.formats.base import Contents, Reader, Tensor, Writer
+from embedckpt.storage.location import Location
+from embedckpt.storage.publish import is_staging
+from embedckpt.storage.scratch import Scratch
+
+_MODULES = {"tf": "bundle", "npz": "npz", "safetensors": "safetensors", "hdf5": "hdf5", "orbax": "orbax"}
+
+SUFFIXES = {".npz": "npz", ".h5": "hdf5", ".hdf5": "hdf5", ".hdf": "hdf5", ".safetensors": "safetensors"}
+SINGLE_FILE = frozenset(SUFFIXES.values())
+
+
+class Format(Protocol):
+    """What the module or package of each format offers."""
+
+    def recognises(self, location: Location) -> bool:
+        """Whether this is a checkpoint of the format, sound or damaged. Cheap, and by content."""
+
+    def open_reader(self, location: Location, step: int | None, scratch: Scratch) -> Reader:
+        """Open the checkpoint. In a folder of steps that is `step`, or else the latest complete one."""
+
+    def can_hold(self, tensor: Tensor) -> bool: ...
+
+    def open_writer(self, output: Location, contents: Contents, overwrite: bool) -> AbstractContextManager[Writer]:
+        """Start an output, refusing at once one that exists unless `overwrite` is set."""
+
+
+def format_named(name: str) -> Format:
+    return cast(Format, importlib.import_module(f"embedckpt.formats.{_MODULES[name]}"))
+
+
+def open_checkpoint(location: Location, step: int | None, scratch: Scratch) -> Reader:
+    """Open a checkpoint of any format."""
+    name = next((name for name in _MODULES if format_named(name).recognises(location)), None)
+    if name is None:
+        raise _unrecognised(location)
+    reader = format_named(name).open_reader(location, step, scratch)
+    if step not in (None, reader.contents.step):
+        reader.close()
+        raise wrong_step(location, step, reader.contents.step)
+    return reader
+
+
+def wrong_step(location: Location, wanted: int | None, found: int | None) -> RequestError:
+    return RequestError(
+        "this is one checkpoint, and not of the step asked for",
+        file=location,
+        expected=f"step {wanted}",
+        found="no step" if found is None else f"step {found}",
+        remedy="leave out --step, or name the folder that holds the steps",
+    )
+
+
+def _unrecognised(location: Location) -> RequestError:
+    if not location.exists():
+        return RequestError("no such file, folder or checkpoint prefix", file=location, remedy="check the path")
+    names = [name for name in location.names() if not is_staging(name)]
+    if location.is_folder() and not names:
+        return RequestError("the folder is empty", file=location, remedy="check the path, and that the save finished")
+    return RequestError(
+        "this is not a checkpoint or a store",
+        file=location,
+        expected="a TensorFlow, Orbax, Keras, HDF5, npz or safetensors checkpoint, or a store",
+        found=f"a folder with {', '.join(map(repr, names[:5]))}{', ...' * (len(names) > 5)}" if names else None,
+        remedy="name the checkpoint itself, or the folder that holds its steps",
+    )

@@ -1,0 +1,48 @@
+"""The edge of the library: whatever a job meets leaves it as one of our errors."""
+
+from __future__ import annotations
+
+import errno
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from embedckpt.common import buffers, commit_point
+from embedckpt.common.errors import EmbedckptError, RequestError, StorageError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_BAD_PATH = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EEXIST)
+_REMEDIES = {
+    errno.ENOSPC: "free some space, then run this again",
+    errno.EDQUOT: "free some space, then run this again",
+    errno.EFBIG: "raise the limit on file sizes, or use another file system",
+    errno.EACCES: "check the permissions",
+    errno.EPERM: "check the permissions",
+    errno.EROFS: "write somewhere else",
+    errno.EMFILE: "raise the limit on open files, or pass fewer --threads",
+}
+
+
+def job(function: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+        commit_point.retreat()
+        try:
+            return function(*args, **kwargs)
+        except OSError as error:
+            raise _translated(error) from error
+        except MemoryError as error:
+            raise StorageError("the system ran out of memory", remedy="lower --max-memory") from error
+        finally:
+            buffers.release()
+
+    return guarded
+
+
+def _translated(error: OSError) -> EmbedckptError:
+    message = (error.strerror or str(error)).lower()
+    if error.errno in _BAD_PATH:
+        return RequestError(message, file=error.filename, remedy="check the path")
+    return StorageError(message, file=error.filename, remedy=_REMEDIES.get(error.errno or 0))

@@ -1,0 +1,139 @@
+"""`inspect`: what a checkpoint or a store holds, from its metadata alone."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from embedckpt.common.errors import quoted
+from embedckpt.conventions.catalog import Holding, Source
+from embedckpt.conventions.native import NATIVE
+from embedckpt.layout.placement import Placement
+from embedckpt.operations.boundary import job
+from embedckpt.operations.options import Resources, SourceOptions
+from embedckpt.operations.reports import PlacementSummary, SlotSummary, summarise_placement, summarise_slots
+from embedckpt.operations.selection import select_tables
+from embedckpt.operations.sources import open_source
+from embedckpt.storage.location import PathLike
+from embedckpt.store.source import StoreSource
+
+
+@dataclass(frozen=True, slots=True)
+class InspectedTable:
+    name: str
+    table_id: int
+    rows: int
+    dim: int
+    optimizer: str
+    hyperparameters: Mapping[str, float | bool]
+    #: The slots that are there.
+    slots: tuple[SlotSummary, ...]
+    bytes: int
+    #: Why it is taken for a table.
+    reason: str
+    #: False only in a store, while `missing_shards` has any.
+    loaded: bool
+    missing_shards: tuple[int, ...]
+    #: In a store, the checkpoints that its shards were loaded from.
+    sources: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class InspectedTensor:
+    key: str
+    dtype: str
+    shape: tuple[int, ...]
+    bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class InspectReport:
+    """What `inspect` found."""
+
+    path: str
+    format: str
+    convention: str
+    step: int | None
+    #: The commit of the store that this is, or was retrieved from.
+    commit: str | None
+    placement: PlacementSummary
+    #: Set if this file holds only one shard.
+    shard_id: int | None
+    #: Whether checksums cover every value.
+    checksummed: bool
+    tables: tuple[InspectedTable, ...]
+    other_tensors: tuple[InspectedTensor, ...]
+    bytes: int
+    assumptions: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+@job
+def inspect(
+    path: PathLike,
+    *,
+    table_names: Sequence[str] = (),
+    table_ids: Sequence[int] = (),
+    source_options: SourceOptions | None = None,
+    resources: Resources | None = None,
+) -> InspectReport:
+    """Describe a checkpoint or a store: tables, optimizers, slots, placement, what is loaded, and other tensors."""
+    with open_source(path, "inspect", source_options or SourceOptions(), resources or Resources()) as source:
+        catalog = source.catalog
+        numbers = select_tables(catalog.tables, table_names, table_ids, catalog.location)
+        tables = tuple(_table(source, number) for number in numbers)
+    others = tuple(InspectedTensor(t.key, t.dtype, t.shape, t.nbytes) for t in catalog.others)
+    holdings = [catalog.holdings[number] for number in numbers]
+    is_in_id_order = catalog.convention == NATIVE and catalog.shard is None and not isinstance(source, StoreSource)
+    return InspectReport(
+        path=str(catalog.location),
+        format=catalog.format,
+        convention=catalog.convention,
+        step=catalog.step,
+        commit=catalog.commit,
+        placement=summarise_placement(
+            Placement() if is_in_id_order else catalog.placement, all(holding.order_known for holding in holdings)
+        ),
+        shard_id=catalog.shard,
+        checksummed=catalog.checksummed,
+        tables=tables,
+        other_tensors=others,
+        bytes=sum(table.bytes for table in tables) + sum(tensor.bytes for tensor in others),
+        assumptions=catalog.assumptions,
+        warnings=(*catalog.warnings, *filter(None, map(_warning, holdings, tables))),
+    )
+
+
+def _table(source: Source, number: int) -> InspectedTable:
+    holding = source.catalog.holdings[number]
+    table, size = holding.table, holding.nbytes
+    missing: tuple[int, ...] = ()
+    sources: tuple[str, ...] = ()
+    if isinstance(source, StoreSource):
+        missing, rows = tuple(source.manifest.missing_shards(number)), source.manifest.row_map(number)
+        size -= size // table.rows * sum(len(rows.shard_ids(shard)) for shard in missing)
+        segments = source.manifest.segments_of(number)
+        sources = tuple(dict.fromkeys(segment.source.path for segment in segments if segment.source.path))
+    return InspectedTable(
+        name=table.name,
+        table_id=number,
+        rows=table.rows,
+        dim=table.dim,
+        optimizer=table.optimizer,
+        hyperparameters=dict(table.hyperparameters),
+        slots=summarise_slots(holding),
+        bytes=size,
+        reason=holding.reason,
+        loaded=not missing,
+        missing_shards=missing,
+        sources=sources,
+    )
+
+
+def _warning(holding: Holding, table: InspectedTable) -> str | None:
+    if not table.loaded:
+        return None
+    if holding.problem:
+        return holding.problem.message
+    absent = [slot for slot in holding.table.slots if slot not in holding.dtypes]
+    return f"table {quoted(table.name)} lacks the {table.optimizer} slot {quoted(absent[0])}" if absent else None

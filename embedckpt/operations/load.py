@@ -1,0 +1,155 @@
+"""`load`: copy tables from a checkpoint into a configured store."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from embedckpt.common.errors import RequestError, listed, quoted
+from embedckpt.conventions.catalog import Catalog, Holding, Source
+from embedckpt.conventions.matching import absent_table
+from embedckpt.layout.agreement import agreed_table
+from embedckpt.layout.placement import Placement
+from embedckpt.layout.table import Table
+from embedckpt.operations.boundary import job
+from embedckpt.operations.options import Resources, SourceOptions, budget_of
+from embedckpt.operations.outputs import provenance_of
+from embedckpt.operations.reports import TransferReport, transfer_report
+from embedckpt.operations.selection import readable, select_shard, select_tables
+from embedckpt.operations.sources import hints_of, open_source
+from embedckpt.storage.location import Location, PathLike
+from embedckpt.store import revisions
+from embedckpt.store.leases import Claim
+from embedckpt.store.manifest import Manifest, Provenance
+from embedckpt.store.source import STORE
+from embedckpt.store.target import StoreLoad
+from embedckpt.transfer.plan import Plan, make_plan
+from embedckpt.transfer.runner import copy
+
+
+@job
+def load(
+    store: PathLike,
+    checkpoint: PathLike,
+    *,
+    table_names: Sequence[str] = (),
+    table_ids: Sequence[int] = (),
+    num_shards: int | None = None,
+    shard_id: int | None = None,
+    source_options: SourceOptions | None = None,
+    resources: Resources | None = None,
+    wait: float = 0,
+    dry_run: bool = False,
+) -> TransferReport:
+    """Load tables, with their slots, into a store in one commit: all of them, or those chosen, or one shard of them.
+
+    Processes that load different shards or tables can run at once. One that meets a writer of the same rows
+    raises ConflictError, after trying for `wait` seconds.
+    """
+    location, options, limits = Location.parse(store), source_options or SourceOptions(), resources or Resources()
+    is_filtered = bool(table_names or table_ids)
+
+    def attempt() -> TransferReport:
+        manifest = revisions.head(location)
+        layout = manifest.layout
+        numbers = select_tables(layout.tables, table_names, table_ids, location)
+        shard = select_shard(layout.placement, num_shards, shard_id, location)
+        hints = hints_of(options, layout, layout.job, only_wanted=not is_filtered)
+        with open_source(checkpoint, "load", options, limits, hints) as source:
+            cargo = _cargo(source.catalog, manifest, numbers if is_filtered else None, shard)
+            # A part of the tables, from a file with nothing else in it, leaves the store's other tensors alone.
+            is_everything = len(cargo.holdings) == len(layout.tables)
+            with_extras = cargo.shard in (None, 0) and (is_everything or bool(cargo.others) or not manifest.extras)
+            provenance = provenance_of(cargo)
+            plan, commit = load_cargo(location, manifest, source, cargo, provenance, with_extras, limits, dry_run)
+            return transfer_report(
+                source.catalog,
+                cargo,
+                plan,
+                output=location,
+                format=STORE,
+                placement=layout.placement,
+                commit=commit,
+                dry_run=dry_run,
+            )
+
+    return revisions.waiting(wait, attempt)
+
+
+def load_cargo(
+    store: Location,
+    manifest: Manifest,
+    source: Source,
+    cargo: Catalog,
+    provenance: Provenance,
+    with_extras: bool,
+    resources: Resources,
+    dry_run: bool = False,
+) -> tuple[Plan, str | None]:
+    """Write tables that agree with the store's layout, and commit them. Returns the plan and the commit."""
+    budget = budget_of(resources)
+    target = StoreLoad(manifest, cargo, provenance, with_extras)
+    plan = make_plan(source, cargo.parts(), budget, target.grid)
+    if dry_run:
+        return plan, None
+    claim = Claim(tuple(manifest.table_ids[table.name] for table in cargo.tables), cargo.shard)
+    with revisions.writing(store, "load", claim, manifest) as transaction:
+        target.start(transaction.new_folder, budget.window)
+        copy(plan, source, target, resources.progress)
+        return plan, transaction.commit(target.finish()).commit
+
+
+def _cargo(catalog: Catalog, manifest: Manifest, chosen: Sequence[int] | None, shard: int | None) -> Catalog:
+    """What is to be loaded: the `chosen` tables, or else all that the store has, or all that a shard's file has."""
+    layout, found = manifest.layout, {holding.table.name: holding for holding in catalog.holdings}
+    if chosen is None:
+        if unknown := [name for name in found if name not in manifest.table_ids]:
+            raise RequestError(
+                f"the store's layout lacks table {listed(unknown)}",
+                file=catalog.location,
+                remedy="configure a store that has them, or choose the tables to load with --table-name",
+            )
+        chosen = range(len(layout.tables)) if catalog.shard is None else [manifest.table_ids[name] for name in found]
+    if catalog.shard is not None:
+        _check_shard_file(catalog, layout.placement, shard)
+        shard = catalog.shard
+    holdings = []
+    for table in (layout.tables[number] for number in chosen):
+        if table.name not in found:
+            raise absent_table(table, catalog.others, list(found), catalog.location)
+        holdings.append(_holding(readable(found[table.name], catalog.location), table, manifest, shard, catalog))
+    return replace(catalog, holdings=tuple(holdings), others=catalog.others if not shard else (), shard=shard)
+
+
+def _check_shard_file(catalog: Catalog, placement: Placement, shard: int | None) -> None:
+    own = catalog.placement
+    if (own.sharding, own.num_shards) != (placement.sharding, placement.num_shards) or shard not in (
+        None,
+        catalog.shard,
+    ):
+        raise RequestError(
+            "this file holds one shard, and not the one to load",
+            file=catalog.location,
+            expected=f"{'a shard' if shard is None else f'shard {shard}'} of {placement}",
+            found=f"shard {catalog.shard} of {own}",
+            remedy="load it into a store of its own placement, or retrieve the whole table instead",
+        )
+
+
+def _holding(found: Holding, wanted: Table, manifest: Manifest, shard: int | None, catalog: Catalog) -> Holding:
+    layout = manifest.layout
+    try:
+        table = agreed_table(wanted, found.table, found.dtypes, optimizer_known=True, job=layout.job)
+    except RequestError as error:
+        error.file = str(catalog.location)
+        raise
+    ids = range(table.rows) if shard is None else layout.placement.row_map(table).shard_ids(shard)
+    if catalog.shard is not None and ids != found.ids:
+        raise RequestError(
+            f"shard {shard} of table {quoted(table.name)} has other ids here than in the store",
+            file=catalog.location,
+            expected=f"ids from {ids.start}",
+            found=f"ids from {found.ids.start}",
+            remedy="load it into a store with the same stacks, or retrieve the whole table instead",
+        )
+    return replace(found, table=table, ids=ids)

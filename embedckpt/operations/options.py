@@ -1,0 +1,50 @@
+"""Options that several jobs share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from embedckpt.common.processors import processors
+from embedckpt.common.sizes import parse_size
+from embedckpt.storage.location import Location, PathLike
+from embedckpt.storage.scratch import Scratch
+from embedckpt.transfer.budget import Budget
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SourceOptions:
+    """How to read a checkpoint or a store. Most matter only for checkpoints that do not describe themselves."""
+
+    #: The step to take from a folder of steps. The default is the latest complete one.
+    step: int | None = None
+    #: A layout file that describes the checkpoint.
+    layout: PathLike | None = None
+    #: "div" or "mod" for the partitions of a name-based TensorFlow checkpoint; "none" for rows in id order.
+    sharding: str | None = None
+    #: The keys of tensors that are tables.
+    tables: Sequence[str] = ()
+    #: Read a store's table even if its shards came from different checkpoints.
+    allow_mixed: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Resources:
+    """What a job that moves data may use."""
+
+    #: The peak memory of a process that runs only this job: bytes, or a size such as "2GiB".
+    max_memory: int | str = "512MiB"
+    #: The default follows the processors. Fewer are used if memory is short.
+    threads: int | None = None
+    #: A folder for unpacked data. The default is the system's temporary folder.
+    scratch: PathLike | None = None
+    #: Called with the bytes done and the bytes in all, from any thread.
+    progress: Callable[[int, int], None] | None = None
+
+
+def budget_of(resources: Resources, reserved: int = 0) -> Budget:
+    return Budget.within(parse_size(resources.max_memory), resources.threads, processors(), reserved)
+
+
+def scratch_of(resources: Resources) -> Scratch:
+    return Scratch(None if resources.scratch is None else Location.parse(resources.scratch))

@@ -1,0 +1,132 @@
+"""Writing a source's cargo as a new checkpoint or store: the second half of `retrieve` and `convert`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from embedckpt.common.errors import RequestError, quoted, suggestion
+from embedckpt.conventions.catalog import Catalog, Source
+from embedckpt.conventions.checkpoint_target import CheckpointTarget
+from embedckpt.conventions.request import Design
+from embedckpt.formats.registry import SINGLE_FILE, SUFFIXES, format_named
+from embedckpt.layout.layout import Layout
+from embedckpt.layout.placement import Placement
+from embedckpt.operations.options import Resources, budget_of
+from embedckpt.operations.reports import TransferReport, transfer_report
+from embedckpt.storage.location import Location, PathLike
+from embedckpt.storage.publish import is_staging
+from embedckpt.store.manifest import Provenance
+from embedckpt.store.source import STORE
+from embedckpt.store.target import NewStore, refuse_existing
+from embedckpt.transfer.plan import make_plan
+from embedckpt.transfer.runner import copy
+
+FORMATS = ("tf", "orbax", "hdf5", "npz", "safetensors", STORE)
+
+_SPELLINGS = {"tensorflow": "tf", "h5": "hdf5", "jax": "orbax"}
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    location: Location
+    format: str
+    overwrite: bool
+    dry_run: bool
+
+    @classmethod
+    def choose(cls, path: PathLike, to: str | None, usual: str | None, overwrite: bool, dry_run: bool) -> Output:
+        """The format is `to`, or else that of the suffix, or else the `usual` one: the source's."""
+        location = Location.parse(path)
+        by_suffix = next((name for suffix, name in SUFFIXES.items() if location.name.lower().endswith(suffix)), None)
+        name = by_suffix or usual if to is None else _SPELLINGS.get(to.lower(), to.lower())
+        if name is None:
+            raise RequestError(
+                "nothing says which format to write", file=location, remedy=f"pass --to, one of {', '.join(FORMATS)}"
+            )
+        if name not in FORMATS:
+            raise RequestError(f"unknown format {quoted(name)}", remedy=suggestion(name, FORMATS))
+        return cls(location, name, overwrite, dry_run)
+
+    def refuse_overlap(self, source: Source) -> None:
+        output = self.location.resolved()
+        for file in source.files():
+            if output.contains(file) or file.contains(output):
+                raise RequestError(
+                    "the output overlaps its source, which is never modified",
+                    file=self.location,
+                    found=f"the source has {file}",
+                    remedy="write the output somewhere else",
+                )
+
+    def refuse_existing(self) -> None:
+        """What the writer would say. A dry run opens none."""
+        location = self.location
+        is_in_the_way = location.is_file() or (self.format in SINGLE_FILE and location.exists())
+        if not self.overwrite and (is_in_the_way or not all(map(is_staging, location.names()))):
+            raise RequestError("the output exists", file=location, remedy="choose another output, or pass --overwrite")
+
+
+def provenance_of(catalog: Catalog) -> Provenance:
+    return Provenance(catalog.format, str(catalog.location.resolved()), catalog.step)
+
+
+def write_checkpoint(
+    source: Source, cargo: Catalog, design: Design, output: Output, resources: Resources
+) -> TransferReport:
+    """Write `cargo`, which is read from `source`, in the form that `design` gives it."""
+    output.refuse_overlap(source)
+    blueprint = design.blueprint
+    carried = blueprint.saved_keys.keys() - design.generated.keys()
+    rewritten = {tensor.key for tensor in cargo.others} - carried
+    cargo = replace(
+        cargo,
+        others=tuple(tensor for tensor in cargo.others if tensor.key in carried),
+        assumptions=(*cargo.assumptions, *design.assumptions),
+        warnings=(*cargo.warnings, *design.warnings),
+    )
+    plan = make_plan(source, cargo.parts(), budget_of(resources))
+    if output.dry_run:
+        output.refuse_existing()
+    else:
+        with format_named(output.format).open_writer(output.location, blueprint.contents, output.overwrite) as writer:
+            target = CheckpointTarget(writer, design)
+            copy(plan, source, target, resources.progress)
+            target.publish()
+    is_in_id_order = output.format in SINGLE_FILE and cargo.shard is None
+    return transfer_report(
+        source.catalog,
+        cargo,
+        plan,
+        output=output.location,
+        format=output.format,
+        placement=Placement() if is_in_id_order else blueprint.placement,
+        commit=source.catalog.commit,
+        dry_run=output.dry_run,
+        rewritten=rewritten,
+    )
+
+
+def write_store(source: Source, cargo: Catalog, output: Output, resources: Resources) -> TransferReport:
+    """Write `cargo` as a new store, in the cargo's placement."""
+    output.refuse_overlap(source)
+    refuse_existing(output.location, output.overwrite)
+    if not cargo.holdings:
+        raise RequestError(
+            "a store needs a table, and none was found", file=cargo.location, remedy="name one with --source-table"
+        )
+    budget = budget_of(resources)
+    store = NewStore(Layout(cargo.tables, cargo.placement), cargo, provenance_of(cargo))
+    plan = make_plan(source, cargo.parts(), budget, store.load.grid)
+    if not output.dry_run:
+        with store.building(output.location, output.overwrite, budget.window) as target:
+            copy(plan, source, target, resources.progress)
+    return transfer_report(
+        source.catalog,
+        cargo,
+        plan,
+        output=output.location,
+        format=STORE,
+        placement=cargo.placement,
+        commit=None if output.dry_run else store.manifest.commit,
+        dry_run=output.dry_run,
+    )

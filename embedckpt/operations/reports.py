@@ -1,0 +1,157 @@
+"""What jobs report. Each field is a field of the command's JSON, so none may go or change its meaning."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+from embedckpt.common.errors import listed
+from embedckpt.conventions.catalog import Catalog, Holding
+from embedckpt.layout.hyperparameters import MULTIPLY_LINEAR
+from embedckpt.layout.placement import Placement
+from embedckpt.transfer.plan import Plan
+
+
+@dataclass(frozen=True, slots=True)
+class StackSummary:
+    name: str
+    tables: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class PlacementSummary:
+    #: "none", "div", "mod", "sparsecore", or "unknown" for partitions that may be div or mod.
+    sharding: str
+    num_shards: int
+    num_devices: int | None
+    cores_per_device: int | None
+    stacks: tuple[StackSummary, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class SlotSummary:
+    name: str
+    dtype: str
+    #: What the source calls it, or None if it has only its initial value.
+    key: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class TableSummary:
+    name: str
+    rows: int
+    dim: int
+    optimizer: str
+    slots: tuple[SlotSummary, ...]
+    bytes: int
+    #: Why it is taken for a table.
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class TensorFate:
+    key: str
+    #: "converted": it holds a table's slot. "copied": carried untouched. "rewritten": it describes the source,
+    #: and the output has its own. "left_out": on request.
+    action: Literal["converted", "copied", "rewritten", "left_out"]
+
+
+@dataclass(frozen=True, slots=True)
+class TransferReport:
+    """What `load`, `retrieve` or `convert` did, or with `dry_run` would do."""
+
+    source: str
+    source_format: str
+    output: str
+    format: str
+    dry_run: bool
+    step: int | None
+    #: The commit that a load made or a retrieval read, if there is one.
+    commit: str | None
+    #: The output's placement.
+    placement: PlacementSummary
+    shard_id: int | None
+    tables: tuple[TableSummary, ...]
+    #: Every tensor of the source.
+    tensors: tuple[TensorFate, ...]
+    bytes: int
+    scratch_bytes: int
+    tasks: int
+    threads: int
+    assumptions: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+def summarise_placement(placement: Placement, order_known: bool = True) -> PlacementSummary:
+    return PlacementSummary(
+        placement.sharding if order_known else "unknown",
+        placement.num_shards,
+        placement.num_devices,
+        placement.cores_per_device,
+        tuple(StackSummary(name, tables) for name, tables in placement.groups().items()),
+    )
+
+
+def summarise_slots(holding: Holding) -> tuple[SlotSummary, ...]:
+    return tuple(SlotSummary(slot, dtype, holding.keys.get(slot)) for slot, dtype in holding.dtypes.items())
+
+
+def summarise_table(holding: Holding) -> TableSummary:
+    table = holding.table
+    slots = summarise_slots(holding)
+    return TableSummary(table.name, table.rows, table.dim, table.optimizer, slots, holding.nbytes, holding.reason)
+
+
+def _fates(source: Catalog, cargo: Catalog, rewritten: Collection[str]) -> tuple[TensorFate, ...]:
+    converted = {holding.keys.get(slot) for holding in cargo.holdings for slot in holding.dtypes}
+    copied = {tensor.key for tensor in cargo.others}
+    slots = dict.fromkeys(key for holding in source.holdings for key in holding.keys.values())
+    return (
+        *(TensorFate(key, "converted" if key in converted else "left_out") for key in slots),
+        *(
+            TensorFate(t.key, "rewritten" if t.key in rewritten else "copied" if t.key in copied else "left_out")
+            for t in source.others
+        ),
+    )
+
+
+def linear_mode_assumptions(cargo: Catalog) -> tuple[str, ...]:
+    """Say so where nothing records what an FTRL table's linears mean."""
+    unknown = [t.name for t in cargo.tables if t.optimizer == "ftrl" and MULTIPLY_LINEAR not in t.hyperparameters]
+    note = f"{MULTIPLY_LINEAR} is not recorded for {listed(unknown)}: linears move as they are, and false is assumed"
+    return (note,) if unknown else ()
+
+
+def transfer_report(
+    source: Catalog,
+    cargo: Catalog,
+    plan: Plan,
+    *,
+    output: object,
+    format: str,
+    placement: Placement,
+    commit: str | None,
+    dry_run: bool,
+    rewritten: Collection[str] = (),
+) -> TransferReport:
+    """`cargo` is the part of `source` that moves, with the assumptions and warnings gathered on the way."""
+    return TransferReport(
+        source=str(source.location),
+        source_format=source.format,
+        output=str(output),
+        format=format,
+        dry_run=dry_run,
+        step=cargo.step,
+        commit=commit,
+        placement=summarise_placement(placement, all(holding.order_known for holding in cargo.holdings)),
+        shard_id=cargo.shard,
+        tables=tuple(map(summarise_table, cargo.holdings)),
+        tensors=_fates(source, cargo, rewritten),
+        bytes=plan.nbytes,
+        scratch_bytes=cargo.scratch_needed,
+        tasks=len(plan),
+        threads=plan.threads,
+        assumptions=(*cargo.assumptions, *linear_mode_assumptions(cargo)),
+        warnings=cargo.warnings,
+    )

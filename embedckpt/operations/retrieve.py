@@ -1,0 +1,84 @@
+"""`retrieve`: give back what was loaded into a store."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from embedckpt.common.errors import listed
+from embedckpt.conventions.catalog import Catalog, Holding, read_metadata
+from embedckpt.conventions.design import design_output
+from embedckpt.conventions.request import Request
+from embedckpt.layout.agreement import no_gradient_accumulation
+from embedckpt.layout.optimizers import GRADIENT_ACCUMULATORS
+from embedckpt.operations.boundary import job
+from embedckpt.operations.options import Resources
+from embedckpt.operations.outputs import Output, write_checkpoint, write_store
+from embedckpt.operations.reports import TransferReport
+from embedckpt.operations.selection import narrowed, select_shard, select_tables
+from embedckpt.storage.location import Location, PathLike
+from embedckpt.store.revisions import reading
+from embedckpt.store.source import STORE, StoreSource
+
+
+@job
+def retrieve(
+    store: PathLike,
+    output: PathLike,
+    *,
+    to: str | None = None,
+    table_names: Sequence[str] = (),
+    table_ids: Sequence[int] = (),
+    num_shards: int | None = None,
+    shard_id: int | None = None,
+    grad_accum_debug: bool = False,
+    weights_only: bool = False,
+    tables_only: bool = False,
+    allow_mixed: bool = False,
+    overwrite: bool = False,
+    resources: Resources | None = None,
+    dry_run: bool = False,
+) -> TransferReport:
+    """Write a store's tables, or one shard of them, as a checkpoint.
+
+    The format is `to`, else that of the suffix, else the one that was loaded. In that one, the output has the
+    keys, partitions, row order and other tensors of the checkpoint that was loaded.
+    """
+    location = Location.parse(store)
+    with reading(location, "retrieve") as manifest:
+        layout = manifest.layout
+        numbers = select_tables(layout.tables, table_names, table_ids, location)
+        shard = select_shard(layout.placement, num_shards, shard_id, location)
+        source = StoreSource(location, manifest, shard=shard, allow_mixed=allow_mixed)
+        cargo = narrowed(source.catalog, numbers, weights_only=weights_only, tables_only=tables_only)
+        loaded_format = source.provenance.format if source.provenance else None
+        target = Output.choose(output, to, loaded_format, overwrite, dry_run)
+        if grad_accum_debug:
+            cargo = with_gradient_accumulators(cargo, strictly=bool(table_names or table_ids))
+        elif target.format not in (loaded_format, STORE):
+            cargo = replace(cargo, holdings=tuple(map(without_gradient_accumulators, cargo.holdings)))
+        if target.format == STORE:
+            placement = cargo.placement if shard is not None else cargo.placement.for_tables(cargo.tables)
+            return write_store(source, replace(cargo, placement=placement), target, resources or Resources())
+        design = design_output(Request(target.format, cargo, partial(read_metadata, source)))
+        return write_checkpoint(source, cargo, design, target, resources or Resources())
+
+
+def with_gradient_accumulators(cargo: Catalog, strictly: bool) -> Catalog:
+    """Add the slot, at its marker value where it was never loaded. Unless `strictly`, some tables may disable it."""
+    disabled = [table for table in cargo.tables if not table.gradient_accumulation]
+    if disabled and (strictly or len(disabled) == len(cargo.holdings)):
+        raise no_gradient_accumulation(disabled[0])
+    holdings = tuple(
+        replace(h, dtypes={**h.dtypes, GRADIENT_ACCUMULATORS: h.dtypes.get(GRADIENT_ACCUMULATORS, "float32")})
+        if h.table.gradient_accumulation
+        else h
+        for h in cargo.holdings
+    )
+    note = f"gradient accumulation is disabled for {listed(t.name for t in disabled)}, so no {GRADIENT_ACCUMULATORS}"
+    return replace(cargo, holdings=holdings, warnings=(*cargo.warnings, *[note] * bool(disabled)))
+
+
+def without_gradient_accumulators(holding: Holding) -> Holding:
+    return replace(holding, dtypes={slot: t for slot, t in holding.dtypes.items() if slot != GRADIENT_ACCUMULATORS})

@@ -1,0 +1,96 @@
+"""Choosing tables, slots and shards, by the rules of TensorFlow's Load and Retrieve ops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from embedckpt.common.errors import EmbedckptError, RequestError, listed, quoted, suggestion
+from embedckpt.conventions.catalog import Catalog, Holding
+from embedckpt.conventions.discovery import AmbiguousSlotsError
+from embedckpt.conventions.row_order import unknown_order
+from embedckpt.layout.agreement import check_slots
+from embedckpt.layout.optimizers import PARAMETERS
+from embedckpt.layout.placement import Placement
+from embedckpt.layout.table import Table
+from embedckpt.operations.sources import as_sequence
+from embedckpt.storage.location import Location
+
+
+def select_tables(
+    tables: Sequence[Table], table_names: Sequence[str], table_ids: Sequence[int], where: Location
+) -> list[int]:
+    """The ids of the chosen tables, ascending; all of them if none is chosen."""
+    if table_names and table_ids:
+        raise RequestError("tables are chosen by name or by id, not both", remedy="use --table-name or --table-id")
+    numbers = {table.name: number for number, table in enumerate(tables)}
+    for name in as_sequence(table_names):
+        if name not in numbers:
+            remedy = suggestion(name, numbers) if numbers else "name its tables with --source-table"
+            raise RequestError(f"there is no table {quoted(name)}", file=where, found=listed(numbers), remedy=remedy)
+    for number in table_ids:
+        if not 0 <= number < len(tables):
+            raise RequestError(
+                f"there is no table with id {number}",
+                file=where,
+                expected=f"0 to {len(tables) - 1}" if tables else "no table at all",
+                remedy="`embedckpt inspect` lists the tables",
+            )
+    chosen = {numbers[name] for name in as_sequence(table_names)} | {int(number) for number in table_ids}
+    return sorted(chosen) if chosen else list(range(len(tables)))
+
+
+def select_shard(placement: Placement, num_shards: int | None, shard_id: int | None, store: Location) -> int | None:
+    """The chosen shard of a store, or None for all of them."""
+    if num_shards not in (None, placement.num_shards):
+        raise RequestError(
+            "num_shards is not the store's",
+            file=store,
+            expected=f"{placement.num_shards:,}",
+            found=str(num_shards),
+            remedy="pass the store's number, or reshard it with `embedckpt convert`",
+        )
+    if (num_shards is None) != (shard_id is None):
+        raise RequestError(
+            "one shard is chosen by both num_shards and shard_id",
+            file=store,
+            remedy=f"pass --num-shards {placement.num_shards} with --shard-id, or neither",
+        )
+    if shard_id is not None and not 0 <= shard_id < placement.num_shards:
+        raise RequestError(
+            "there is no such shard_id", file=store, expected=f"0 to {placement.num_shards - 1:,}", found=str(shard_id)
+        )
+    return None if shard_id is None else int(shard_id)
+
+
+def readable(holding: Holding, where: Location, *, weights_only: bool = False, any_order: bool = False) -> Holding:
+    """The table, once it is known to be complete and in a known order. Without its slots if `weights_only`."""
+    if holding.problem and not (weights_only and isinstance(holding.problem, AmbiguousSlotsError)):
+        raise holding.problem
+    if not holding.order_known and not any_order:
+        raise unknown_order(where, holding.table.name, holding.keys.get(PARAMETERS))
+    if weights_only:
+        table = Table(holding.table.name, holding.table.rows, holding.table.dim)
+        return replace(holding, table=table, dtypes={PARAMETERS: holding.dtypes[PARAMETERS]}, problem=None)
+    try:
+        check_slots(holding.table, holding.dtypes)
+    except EmbedckptError as error:
+        error.file, error.tensor = str(where), holding.keys.get(PARAMETERS)
+        raise
+    return holding
+
+
+def narrowed(
+    catalog: Catalog,
+    tables: Sequence[int],
+    *,
+    weights_only: bool = False,
+    tables_only: bool = False,
+    any_order: bool = False,
+) -> Catalog:
+    """The part of a source that a job is to move or compare."""
+    holdings = tuple(
+        readable(catalog.holdings[number], catalog.location, weights_only=weights_only, any_order=any_order)
+        for number in tables
+    )
+    return replace(catalog, holdings=holdings, others=() if tables_only else catalog.others)

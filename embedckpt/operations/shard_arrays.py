@@ -1,0 +1,134 @@
+"""One shard of one table, between a store and arrays in memory: what the Load and Retrieve ops do."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from embedckpt.common.dtypes import Array, dtype_name, numpy_dtype
+from embedckpt.common.errors import RequestError, quoted
+from embedckpt.common.ranges import as_slice, positions
+from embedckpt.conventions.catalog import Catalog, Holding, Part
+from embedckpt.layout.agreement import check_config, check_slots
+from embedckpt.layout.files import parse_tpu_config
+from embedckpt.layout.optimizers import GRADIENT_ACCUMULATORS
+from embedckpt.operations.boundary import job
+from embedckpt.operations.load import load_cargo
+from embedckpt.operations.options import Resources, budget_of
+from embedckpt.operations.retrieve import with_gradient_accumulators, without_gradient_accumulators
+from embedckpt.operations.selection import narrowed, select_shard, select_tables
+from embedckpt.storage.location import Location, PathLike
+from embedckpt.store import revisions
+from embedckpt.store.manifest import Manifest, Provenance
+from embedckpt.store.source import StoreSource
+from embedckpt.transfer.plan import make_plan
+from embedckpt.transfer.runner import for_each_window
+
+ARRAYS = "arrays"
+
+_DTYPES = ("float32", "bfloat16", "float16")
+
+
+@dataclass(frozen=True, slots=True)
+class ShardChoice:
+    """The attributes that every Load and Retrieve op has."""
+
+    num_shards: int
+    shard_id: int
+    table_id: int
+    table_name: str
+    config: bytes | str
+    #: The optimizer in the op's name, if it has one.
+    optimizer: str | None = None
+
+    def resolve(self, store: Location, manifest: Manifest) -> tuple[int, int]:
+        """The table's id and the shard, checked against the store."""
+        layout = manifest.layout
+        if (self.table_id >= 0) == bool(self.table_name):
+            raise RequestError(
+                "a table is chosen by exactly one of table_id and table_name",
+                found=f"table_id={self.table_id}, table_name={quoted(self.table_name)}",
+            )
+        if self.config:
+            check_config(parse_tpu_config(self.config, "config"), layout)
+        names, ids = ([self.table_name], []) if self.table_name else ([], [self.table_id])
+        (number,) = select_tables(layout.tables, names, ids, store)
+        table = layout.tables[number]
+        if self.optimizer not in (None, table.optimizer):
+            raise RequestError(
+                f"table {quoted(table.name)} has another optimizer than this op",
+                file=store,
+                expected=self.optimizer,
+                found=table.optimizer,
+                remedy="call the op of its own optimizer, or the generic one",
+            )
+        shard = select_shard(layout.placement, self.num_shards, self.shard_id, store)
+        if shard is None:
+            raise RequestError("num_shards and shard_id are required", file=store)
+        return number, shard
+
+
+class _ArraySource:
+    def __init__(self, catalog: Catalog, arrays: Mapping[str, Array]) -> None:
+        self.catalog = catalog
+        self._arrays = arrays
+
+    def files(self) -> list[Location]:
+        return []
+
+    def schedule(self, parts: Sequence[Part]) -> list[Part]:
+        return list(parts)
+
+    def grain(self, part: Part) -> int:
+        return 1
+
+    def read(self, part: Part, ids: range, out: Array) -> None:
+        out[...] = self._arrays[part.name][as_slice(positions(ids, part.ids))]
+
+    def check(self) -> None:
+        """Arrays have no checksums."""
+
+
+@job
+def load_shard(store: PathLike, slots: Mapping[str, Array], choice: ShardChoice) -> None:
+    location = Location.parse(store)
+    manifest = revisions.head(location)
+    number, shard = choice.resolve(location, manifest)
+    table, ids = manifest.layout.tables[number], manifest.row_map(number).shard_ids(shard)
+    check_slots(table, slots)
+    arrays = {slot: np.asarray(slots[slot]) for slot in (*table.slots, GRADIENT_ACCUMULATORS) if slot in slots}
+    for slot, values in arrays.items():
+        if values.shape != (len(ids), table.dim) or dtype_name(values.dtype) not in _DTYPES:
+            raise RequestError(
+                f"slot {quoted(slot)} does not fit shard {shard} of table {quoted(table.name)}",
+                file=location,
+                tensor=slot,
+                expected=f"[{len(ids)}, {table.dim}] of {', '.join(_DTYPES)}",
+                found=f"{list(values.shape)} of {values.dtype}",
+                remedy="pass this shard's rows; nothing is cast or padded",
+            )
+    holding = Holding(table, {slot: dtype_name(values.dtype) for slot, values in arrays.items()}, ids)
+    cargo = Catalog(location, ARRAYS, ARRAYS, (holding,), shard=shard)
+    load_cargo(location, manifest, _ArraySource(cargo, arrays), cargo, Provenance(ARRAYS), False, Resources())
+
+
+@job
+def retrieve_shard(store: PathLike, choice: ShardChoice, grad_accum_debug: bool) -> dict[str, Array]:
+    location = Location.parse(store)
+    with revisions.reading(location, "retrieve") as manifest:
+        number, shard = choice.resolve(location, manifest)
+        source = StoreSource(location, manifest, [number], shard)
+        cargo = narrowed(source.catalog, [0])
+        holding = without_gradient_accumulators(cargo.holdings[0])
+        if grad_accum_debug:
+            holding = with_gradient_accumulators(cargo, strictly=True).holdings[0]
+        parts = [holding.part(slot) for slot in holding.dtypes]
+        arrays = {part.name: np.empty((len(part.ids), part.dim), numpy_dtype(part.dtype)) for part in parts}
+
+        def read(part: Part, ids: range) -> None:
+            source.read(part, ids, arrays[part.name][as_slice(positions(ids, part.ids))])
+
+        for_each_window(make_plan(source, parts, budget_of(Resources())), read, None)
+        return arrays

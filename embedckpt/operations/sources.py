@@ -1,0 +1,65 @@
+"""Opening whatever a path holds as a source, and reading layout files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+
+from embedckpt.common.errors import RequestError, quoted
+from embedckpt.conventions.catalog import Source
+from embedckpt.conventions.checkpoint_source import CheckpointSource
+from embedckpt.conventions.discovery import Hints
+from embedckpt.formats.registry import open_checkpoint, wrong_step
+from embedckpt.layout.files import MAX_LAYOUT_SIZE, parse_layout
+from embedckpt.layout.layout import Job, Layout
+from embedckpt.layout.placement import PlacementOptions, sharding_named
+from embedckpt.operations.options import Resources, SourceOptions, scratch_of
+from embedckpt.storage.files import InputFile
+from embedckpt.storage.location import Location, PathLike
+from embedckpt.store.revisions import is_store, reading
+from embedckpt.store.source import StoreSource
+
+
+def read_layout(path: PathLike, options: PlacementOptions | None = None) -> Layout:
+    location = Location.parse(path)
+    if not location.is_file():
+        found = "a folder" if location.is_folder() else "no such file"
+        raise RequestError("this is not a layout file", file=location, found=found, remedy="check the path")
+    return parse_layout(InputFile(location).read_all(MAX_LAYOUT_SIZE), str(location), options)
+
+
+def as_sequence(values: Sequence[str]) -> tuple[str, ...]:
+    """A lone string is one name, not a sequence of letters."""
+    return (values,) if isinstance(values, str) else tuple(values)
+
+
+def hints_of(
+    options: SourceOptions, wanted: Layout | None = None, job: Job | None = None, only_wanted: bool = False
+) -> Hints:
+    """`job` is what is known of the job that wrote the checkpoint, unless the source layout says."""
+    layout = None if options.layout is None else read_layout(options.layout)
+    sharding = None if options.sharding is None else sharding_named(options.sharding)
+    if sharding == "sparsecore":
+        raise RequestError(
+            f"{quoted(sharding)} is not enough to read a source by",
+            remedy="describe its topology and stacks in a file, and pass that as --source-layout",
+        )
+    return Hints(layout, sharding, as_sequence(options.tables), wanted, only_wanted, (layout and layout.job) or job)
+
+
+@contextmanager
+def open_source(
+    path: PathLike, job: str, options: SourceOptions, resources: Resources, hints: Hints | None = None
+) -> Iterator[Source]:
+    """Open a checkpoint or a store. `job` names the command to whoever finds a store in use."""
+    location = Location.parse(path)
+    if is_store(location):
+        with reading(location, job) as manifest:
+            source = StoreSource(location, manifest, allow_mixed=options.allow_mixed)
+            if options.step not in (None, source.catalog.step):
+                raise wrong_step(location, options.step, source.catalog.step)
+            yield source
+    else:
+        hints = hints or hints_of(options)
+        with closing(open_checkpoint(location, options.step, scratch_of(resources))) as reader:
+            yield CheckpointSource(reader, hints)

@@ -1,0 +1,170 @@
+"""Writing and reading one array of a store. No byte is handed out before its CRC has been checked."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embedckpt.common.buffers import borrow
+from embedckpt.common.checksums import CRC32C
+from embedckpt.common.dtypes import Array, as_bytes
+from embedckpt.common.errors import DamagedDataError, StorageError, quoted
+from embedckpt.storage.files import InputFile, OutputFile, write_file
+from embedckpt.storage.location import Location
+from embedckpt.store import zarr
+from embedckpt.store.digests import REMEDY, check_digest, digest, open_referenced, read_checked
+from embedckpt.store.grid import Grid
+
+#: Row numbers in ascending order.
+Rows: TypeAlias = range | NDArray[np.int64]
+
+# Blocks that fill at least this share of their span are read in one piece, with the others between them.
+_DENSE = 1 / 4
+
+
+@dataclass(frozen=True, slots=True)
+class StoredArray:
+    """What an index records of an array."""
+
+    #: Its folder, beside the index.
+    name: str
+    grid: Grid
+    metadata_digest: str
+    #: The digest of each file's tail, which holds the CRCs of its blocks. Empty for a file with no ids.
+    file_digests: tuple[str, ...]
+
+
+class ArrayWriter:
+    def __init__(self, folder: Location, grid: Grid) -> None:
+        self.grid = grid
+        self._folder = folder
+        self._digests = [""] * len(grid)
+        folder.make_folder()
+
+    def write(self, first: int, values: Array) -> None:
+        """Write the file whose rows start at `first`, whole. Files may come in any order, from many threads."""
+        grid = self.grid
+        file = grid.file_of(first)
+        if grid.file_ids(file) != range(first, first + len(values)):
+            raise ValueError("a window must be exactly one file of the grid")
+        data = as_bytes(self._arranged(file, as_bytes(values).reshape(len(values), -1)))
+        size, view = grid.block_cells * grid.row_bytes, data.data
+        tail = zarr.tail(grid, [CRC32C.of(view[start : start + size]) for start in range(0, data.size, size)])
+        output = OutputFile(self._folder / zarr.file_name(grid, file))
+        output.write_at(data.size, tail)  # first, so that no page is touched once the disk has started on it
+        output.write_at(0, data)
+        self._digests[file] = digest(tail)
+
+    def _arranged(self, file: int, rows: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        grid = self.grid
+        if grid.in_id_order and len(rows) == grid.cells:
+            return rows
+        cells = borrow("store file", (grid.cells, grid.row_bytes))
+        if grid.in_id_order:
+            cells[: len(rows)], cells[len(rows) :] = rows, 0
+            return cells
+        sources = grid.ids_in_cells(file)
+        np.take(rows, sources, axis=0, out=cells, mode="clip")
+        if len(rows) < grid.cells:
+            cells[sources >= len(rows)] = 0
+        return cells
+
+    def finish(self) -> StoredArray:
+        if sum(map(bool, self._digests)) != sum(1 for _ in self.grid):
+            raise ValueError(f"{self._folder} was not written in full")
+        metadata = zarr.metadata(self.grid)
+        write_file(self._folder / zarr.METADATA, metadata)
+        return StoredArray(self._folder.name, self.grid, digest(metadata), tuple(self._digests))
+
+
+class ArrayReader:
+    """`label` names the array in messages."""
+
+    def __init__(self, segment: Location, stored: StoredArray, label: str) -> None:
+        self.grid = stored.grid
+        self._folder = segment / stored.name
+        self._stored = stored
+        self._label = label
+        read_checked(self._folder / zarr.METADATA, stored.metadata_digest)
+
+    def read(self, rows: Rows, out: Array) -> None:
+        """Fill the contiguous `out` with these rows."""
+        if not len(rows):
+            return
+        target, done = as_bytes(out).reshape(len(rows), -1), 0
+        while done < len(rows):
+            file = self.grid.file_of(int(rows[done]))
+            ids = self.grid.file_ids(file)
+            stop = bisect_left(rows, ids.stop, done)
+            if stop == done:
+                raise ValueError(f"row {rows[done]} is outside {self._folder}")
+            self._read_from(file, ids.start, rows[done:stop], target[done:stop])
+            done = stop
+
+    def _read_from(self, file: int, first: int, rows: Rows, out: NDArray[np.uint8]) -> None:
+        grid = self.grid
+        among = slice(rows.start - first, rows[-1] + 1 - first, rows.step) if isinstance(rows, range) else rows - first
+        cells = borrow("store file", (grid.cells, grid.row_bytes))
+        if grid.in_id_order and isinstance(among, slice):
+            self._load(file, range(among.start // grid.block_cells, (among.stop - 1) // grid.block_cells + 1), cells)
+            out[...] = cells[among]
+            return
+        wanted = np.asarray(among) if grid.in_id_order else grid.cells_of(file)[among]
+        blocks: Rows = range(int(wanted.min()) // grid.block_cells, int(wanted.max()) // grid.block_cells + 1)
+        if len(wanted) < _DENSE * len(blocks) * grid.block_cells:
+            touched = np.flatnonzero(np.bincount(wanted // grid.block_cells))
+            blocks = touched if len(touched) < _DENSE * len(blocks) else blocks
+        self._load(file, blocks, cells)
+        np.take(cells, wanted, axis=0, out=out, mode="clip")
+
+    def _load(self, file: int, blocks: Rows, cells: NDArray[np.uint8]) -> None:
+        """Read and check these blocks of a file, each into its own place in `cells`."""
+        data, size = as_bytes(cells), self.grid.block_cells * self.grid.row_bytes
+        source, crcs = self._open(file)
+        if isinstance(blocks, range):
+            source.read_into(blocks.start * size, data[blocks.start * size : blocks.stop * size])
+        else:
+            try:
+                zarr.fetch_blocks(self._zarr, self.grid, file, blocks, cells)
+            except ValueError as error:  # the file's size and index were sound a moment ago
+                source.check_unchanged()
+                raise StorageError(f"reading failed: {str(error).partition(' [')[0]}", file=source) from None
+        view = data.data
+        for block in blocks if isinstance(blocks, range) else blocks.tolist():
+            if (found := CRC32C.of(view[block * size : (block + 1) * size])) != crcs[block]:
+                ids = self.grid.file_ids(file)
+                raise DamagedDataError(
+                    f"{quoted(self._label)} fails its checksum within stored rows {ids.start:,} to {ids[-1]:,}",
+                    file=source,
+                    tensor=self._label,
+                    expected=f"CRC-32C {crcs[block]:08x} for block {block}",
+                    found=f"{found:08x}",
+                    remedy=REMEDY,
+                )
+
+    def _open(self, file: int) -> tuple[InputFile, list[int]]:
+        """A file, and the CRCs of its blocks."""
+        grid = self.grid
+        source = open_referenced(self._folder / zarr.file_name(grid, file))
+        size = grid.cells * grid.row_bytes + zarr.tail_size(grid)
+        if source.size != size:
+            raise DamagedDataError(
+                f"a file of {quoted(self._label)} has the wrong size",
+                file=source,
+                tensor=self._label,
+                expected=f"{size:,} bytes",
+                found=f"{source.size:,} bytes",
+                remedy=REMEDY,
+            )
+        tail = source.read(size - zarr.tail_size(grid), zarr.tail_size(grid))
+        check_digest(source.location, tail, self._stored.file_digests[file])
+        return source, np.frombuffer(tail, "<u4", grid.blocks).tolist()
+
+    @cached_property
+    def _zarr(self) -> Any:
+        return zarr.open_array(self._folder)

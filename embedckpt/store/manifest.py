@@ -1,0 +1,171 @@
+"""The manifest: one revision of a store, and the only file in it that is ever replaced."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+from embedckpt.common.errors import DamagedDataError, RequestError, listed
+from embedckpt.common.records import encode
+from embedckpt.layout.layout import Layout
+from embedckpt.layout.rowmap import RowMap
+from embedckpt.storage.location import Location
+from embedckpt.store.digests import REMEDY, check_digest, digest, parse_record
+
+FORMAT = "embedckpt-store"
+FORMAT_VERSION = 1
+#: What this release understands of `required_features`.
+KNOWN_FEATURES: frozenset[str] = frozenset()
+
+#: The file is `{"sha256":"<digest of all that follows the comma>",` and then the fields.
+SEAL = b'{"sha256":"'
+_SEAL_SIZE = len(SEAL) + 64 + 2
+
+
+@dataclass(frozen=True, slots=True)
+class Provenance:
+    """Where a segment's contents came from."""
+
+    #: The format of the checkpoint, or what else made them, such as "arrays".
+    format: str
+    path: str | None = None
+    step: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """An immutable folder under `data/`. Later segments win."""
+
+    name: str
+    index_digest: str
+    #: "rows": every row of its tables, or of one shard of them. "patch": the rows of the ids that it lists.
+    kind: Literal["rows", "patch"]
+    #: The ids of the tables for which it still counts.
+    tables: tuple[int, ...]
+    source: Provenance
+    shard: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Extras:
+    """The other tensors, and the form of the checkpoint that they came with."""
+
+    name: str
+    index_digest: str
+    source: Provenance
+
+
+@dataclass(frozen=True, slots=True)
+class _Preamble:
+    format: str
+    format_version: int
+    required_features: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: str
+    format_version: int
+    required_features: tuple[str, ...]
+    #: Random, and new with every commit.
+    commit: str
+    #: The number of commits before this one.
+    sequence: int
+    #: When it was committed, in UTC.
+    time: str
+    #: The digest of the layout as it was configured. Loading may refine `layout`.
+    configured: str
+    layout: Layout
+    segments: tuple[Segment, ...] = ()
+    extras: Extras | None = None
+
+    @cached_property
+    def table_ids(self) -> Mapping[str, int]:
+        return {table.name: number for number, table in enumerate(self.layout.tables)}
+
+    @cached_property
+    def _by_table(self) -> Mapping[int, list[Segment]]:
+        found: defaultdict[int, list[Segment]] = defaultdict(list)
+        for segment in self.segments:
+            for table in segment.tables:
+                found[table].append(segment)
+        return found
+
+    def segments_of(self, table: int, shard: int | None = None) -> list[Segment]:
+        """The segments that bear on a table, or on one shard of it, oldest first."""
+        return [s for s in self._by_table.get(table, ()) if shard is None or s.shard in (None, shard)]
+
+    def row_map(self, table: int) -> RowMap:
+        """The placement of a table's own array: its rows of the stack, without the padding."""
+        return replace(self.layout.placement.row_map(self.layout.tables[table]), stride=None, offset=0)
+
+    def used_shards(self, table: int) -> list[int]:
+        """The shards that hold at least one id."""
+        rows = self.row_map(table)
+        return sorted((first + rows.rotation) % rows.shards for first in range(min(rows.rows, rows.shards)))
+
+    def missing_shards(self, table: int) -> list[int]:
+        loaded = {segment.shard for segment in self.segments_of(table) if segment.kind == "rows"}
+        return [] if None in loaded else [shard for shard in self.used_shards(table) if shard not in loaded]
+
+    def with_segment(self, new: Segment) -> Manifest:
+        """This revision with one more segment, and without what that leaves hidden."""
+        added = replace(self, segments=(*self.segments, new))
+        if new.kind == "patch":
+            return added
+        hidden: defaultdict[str, set[int]] = defaultdict(set)
+        for table in new.tables:
+            for segment in added._hidden(table):
+                hidden[segment.name].add(table)
+        kept = (
+            replace(s, tables=tuple(t for t in s.tables if t not in hidden[s.name])) if s.name in hidden else s
+            for s in added.segments
+        )
+        return replace(self, segments=tuple(segment for segment in kept if segment.tables))
+
+    def _hidden(self, table: int) -> Iterable[Segment]:
+        covered: set[int | None] = set()
+        uncovered = set(self.used_shards(table))
+        for segment in reversed(self.segments_of(table)):
+            if None in covered or segment.shard in covered or (segment.shard is None and not uncovered):
+                yield segment
+            elif segment.kind == "rows":
+                covered.add(segment.shard)
+                uncovered.discard(-1 if segment.shard is None else segment.shard)
+
+    def references(self) -> dict[str, frozenset[int] | None]:
+        """Each folder under `data/` that it needs, with the tables needed there; None for all of the folder."""
+        needed: dict[str, frozenset[int] | None] = {s.name: frozenset(s.tables) for s in self.segments}
+        return needed | ({self.extras.name: None} if self.extras else {})
+
+
+def seal(record: object) -> bytes:
+    """A record as JSON that carries its own digest."""
+    body = encode(record)[1:] + b"\n"
+    return SEAL + digest(body).encode() + b'",' + body
+
+
+def check_seal(location: Location, data: bytes) -> None:
+    if not data.startswith(SEAL) or data[_SEAL_SIZE - 2 : _SEAL_SIZE] != b'",':
+        raise DamagedDataError("the manifest does not begin with its digest", file=location, remedy=REMEDY)
+    check_digest(location, data[_SEAL_SIZE:], data[len(SEAL) : _SEAL_SIZE - 2].decode("ascii", "replace"))
+
+
+def parse_manifest(location: Location, data: bytes) -> Manifest:
+    check_seal(location, data)
+    preamble = parse_record(_Preamble, location, data)
+    if preamble.format != FORMAT:
+        raise RequestError("this is not a store", file=location.parent, expected=FORMAT, found=preamble.format)
+    unknown = [feature for feature in preamble.required_features if feature not in KNOWN_FEATURES]
+    if preamble.format_version > FORMAT_VERSION or unknown:
+        raise RequestError(
+            "a later release of embedckpt wrote this store",
+            file=location.parent,
+            expected=f"format version {FORMAT_VERSION}",
+            found=f"version {preamble.format_version}" + (f" with the features {listed(unknown)}" if unknown else ""),
+            remedy="upgrade embedckpt",
+        )
+    return parse_record(Manifest, location, data)

@@ -1,0 +1,149 @@
+"""A revision of a store as a source."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from functools import cached_property
+
+from embedckpt.common.dtypes import Array
+from embedckpt.common.errors import RequestError, listed, quoted
+from embedckpt.conventions.catalog import Catalog, Holding, Part
+from embedckpt.layout.optimizers import GRADIENT_ACCUMULATORS
+from embedckpt.storage.location import Location
+from embedckpt.store.arrays import ArrayReader
+from embedckpt.store.digests import read_record
+from embedckpt.store.manifest import Manifest, Provenance, Segment
+from embedckpt.store.revisions import DATA
+from embedckpt.store.segments import INDEX, ExtrasIndex, SegmentIndex, StoredTable
+from embedckpt.store.tables import Layer, TableReader
+
+STORE = "store"
+
+
+class StoreSource:
+    """The catalog covers `tables` (default: all), in full or for one `shard`."""
+
+    def __init__(
+        self,
+        store: Location,
+        manifest: Manifest,
+        tables: Collection[int] | None = None,
+        shard: int | None = None,
+        allow_mixed: bool = False,
+    ) -> None:
+        self.manifest = manifest
+        self._store = store
+        self._tables = range(len(manifest.layout.tables)) if tables is None else tables
+        self._shard = shard
+        self._allow_mixed = allow_mixed
+        self._indexes: dict[str, dict[int, StoredTable]] = {}
+        self._readers: dict[int, TableReader] = {}
+
+    def table(self, table: int) -> TableReader:
+        """One table by id, for reading any of its rows."""
+        if table not in self._readers:
+            layers = [self._layer(segment, table) for segment in self.manifest.segments_of(table, self._shard)]
+            self._readers[table] = TableReader(self.manifest.layout.tables[table], self.manifest.row_map(table), layers)
+        return self._readers[table]
+
+    def _layer(self, segment: Segment, table: int) -> Layer:
+        folder = self._store / DATA / segment.name
+        if segment.name not in self._indexes:
+            index = read_record(SegmentIndex, folder / INDEX, segment.index_digest)
+            self._indexes[segment.name] = {stored.id: stored for stored in index.tables}
+        return Layer(folder, segment, self._indexes[segment.name][table])
+
+    @cached_property
+    def _extras(self) -> ExtrasIndex:
+        extras = self.manifest.extras
+        if extras is None or self._shard not in (None, 0):
+            return ExtrasIndex((), None)
+        return read_record(ExtrasIndex, self._store / DATA / extras.name / INDEX, extras.index_digest)
+
+    @cached_property
+    def _others(self) -> dict[str, ArrayReader]:
+        folder = self._store / DATA / (self.manifest.extras.name if self.manifest.extras else "")
+        return {t.tensor.key: ArrayReader(folder, t.array, t.tensor.key) for t in self._extras.tensors if t.array}
+
+    @property
+    def provenance(self) -> Provenance | None:
+        """The checkpoint that the store gives back: that of its other tensors, or else of its latest load."""
+        loads = [segment.source for segment in self.manifest.segments if segment.source.path]
+        return self.manifest.extras.source if self.manifest.extras else loads[-1] if loads else None
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        return Catalog(
+            location=self._store,
+            format=STORE,
+            convention="embedckpt",
+            holdings=tuple(self.holding(table) for table in self._tables),
+            others=tuple(stored.tensor for stored in self._extras.tensors),
+            placement=self.manifest.layout.placement,
+            shard=self._shard,
+            step=self.provenance.step if self.provenance else None,
+            origin=self._extras.origin,
+            commit=self.manifest.commit,
+        )
+
+    def holding(self, number: int) -> Holding:
+        reader = self.table(number)
+        table, bases = reader.table, reader.base_of(self._shard)
+        ids = range(table.rows) if self._shard is None else self.manifest.row_map(number).shard_ids(self._shard)
+        lineages = {reader.lineage(base) for base in bases}
+        dtypes, problem = {}, self._not_loaded(number, bases)
+        try:
+            found = reader.dtypes(self._shard)
+            dtypes = {slot: found[slot] for slot in (*table.slots, GRADIENT_ACCUMULATORS) if slot in found}
+            self._refuse_mixed(reader, bases)
+        except RequestError as error:
+            error.file, problem = str(self._store), problem or error
+        keys = {slot: f"{table.name}/{slot}" for slot in dtypes}
+        lineage = lineages.pop() if len(lineages) == 1 else None
+        return Holding(table, dtypes, ids, keys, "the store's layout has it", lineage=lineage, problem=problem)
+
+    def _not_loaded(self, number: int, bases: Sequence[Layer]) -> RequestError | None:
+        missing = self.manifest.missing_shards(number) if self._shard is None else [] if bases else [self._shard]
+        if not missing:
+            return None
+        name, shards = quoted(self.manifest.layout.tables[number].name), self.manifest.layout.placement.num_shards
+        shown = ", ".join(map(str, missing[:16])) + ", ..." * (len(missing) > 16)
+        return RequestError(
+            f"shard{'s' * (len(missing) > 1)} {shown} of table {name} {'were' if missing[1:] else 'was'} never loaded",
+            file=self._store,
+            remedy=f"run `embedckpt load`, for the whole table or with --num-shards {shards} --shard-id {missing[0]}",
+        )
+
+    def _refuse_mixed(self, reader: TableReader, bases: Sequence[Layer]) -> None:
+        # Arrays that a program handed over come from no checkpoint, so they clash with none.
+        states = {reader.lineage(base): base.segment for base in bases if base.stored.lineage and self._shows(base)}
+        if len(states) > 1 and not self._allow_mixed:
+            raise RequestError(
+                f"the shards of table {quoted(reader.table.name)} came from different checkpoints",
+                found=listed(
+                    f"{'the rest' if s.shard is None else f'shard {s.shard}'}: {s.source.path}" for s in states.values()
+                ),
+                remedy="load every shard from one checkpoint, or pass --allow-mixed",
+            )
+
+    def _shows(self, base: Layer) -> bool:
+        return any(array.grid.rows.rows for array in base.stored.slots.values())
+
+    def files(self) -> list[Location]:
+        return [self._store]
+
+    def schedule(self, parts: Sequence[Part]) -> list[Part]:
+        return list(parts)
+
+    def grain(self, part: Part) -> int:
+        is_whole_table = part.table is not None and part.ids.step == 1
+        return self.table(self.manifest.table_ids[part.table or ""]).grain(part.name) if is_whole_table else 1
+
+    def read(self, part: Part, ids: range, out: Array) -> None:
+        if part.table is not None:
+            self.table(self.manifest.table_ids[part.table]).read(part.name, ids, out)
+        elif out.nbytes:
+            self._others[part.name].read(ids, out)
+
+    def check(self) -> None:
+        """Nothing is left to do: every block is checked as it is read."""

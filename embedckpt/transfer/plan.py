@@ -1,0 +1,70 @@
+"""A plan: which rows move, in which windows. A pure, picklable value, made from metadata alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from embedckpt.common.ranges import as_slice, ceil_div, split
+from embedckpt.common.sizes import MIB
+from embedckpt.conventions.catalog import Part, Source
+from embedckpt.store.grid import FILE_SIZE, Grid
+from embedckpt.transfer.budget import BASELINE, Budget, too_little_memory
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    part: Part
+    #: The rows per window, or the grid of a store's array, whose files are the windows.
+    cut: int | Grid
+
+    def __len__(self) -> int:
+        return len(self.cut) if isinstance(self.cut, Grid) else ceil_div(len(self.part.ids), self.cut)
+
+    def windows(self) -> Iterator[range]:
+        if isinstance(self.cut, Grid):
+            return (self.part.ids[as_slice(rows)] for rows in self.cut)
+        return split(self.part.ids, self.cut)
+
+    @property
+    def window_bytes(self) -> int:
+        rows = self.cut.cells if isinstance(self.cut, Grid) else min(self.cut, len(self.part.ids))
+        return rows * self.part.row_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    moves: tuple[Move, ...]
+    threads: int
+
+    @property
+    def nbytes(self) -> int:
+        return sum(move.part.nbytes for move in self.moves)
+
+    def __len__(self) -> int:
+        """The number of tasks."""
+        return sum(map(len, self.moves))
+
+    def tasks(self) -> Iterator[tuple[Part, range]]:
+        return ((move.part, ids) for move in self.moves for ids in move.windows())
+
+
+def make_plan(
+    source: Source, parts: Sequence[Part], budget: Budget, grid_of: Callable[[Part, int], Grid] | None = None
+) -> Plan:
+    """Cut parts into windows: the files that `grid_of` gives for a store, or else what suits the source."""
+    moves = tuple(
+        Move(part, grid_of(part, budget.window) if grid_of else _window_rows(part, source.grain(part), budget))
+        for part in source.schedule([part for part in parts if part.nbytes])
+    )
+    largest = max((move.window_bytes for move in moves), default=0)
+    # Evening out a store's files can take them a little past the window.
+    threads = budget.threads_for(largest) if largest > budget.window * 9 // 8 else budget.threads
+    if not threads:
+        raise too_little_memory(None, BASELINE + 2 * largest + max(largest, FILE_SIZE) + 8 * MIB)
+    return Plan(moves, threads)
+
+
+def _window_rows(part: Part, grain: int, budget: Budget) -> int:
+    rows = max(budget.window // part.row_bytes, 1)
+    return rows // grain * grain or rows

@@ -1,0 +1,113 @@
+"""Running a command in a real process that gets a signal at a chosen file-system call.
+
+A small server imports the library once and forks for each command, so a hundred kills take seconds.
+
+    with Killer() as killer:
+        calls = killer.run(["load", store, checkpoint]).calls
+        killer.run(["load", store, checkpoint], at=rng.randrange(calls))
+"""
+
+import importlib
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+
+from tests.paths import ROOT
+
+_EVENTS = {"open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.truncate", "fcntl.flock"}
+_CALLS = ("fsync", "pwrite")  # these raise no audit event
+
+
+@dataclass(frozen=True)
+class Ending:
+    #: The exit code, or minus the signal that ended the process.
+    code: int
+    #: The file-system calls that it made, if it was not killed.
+    calls: int | None
+    err: str
+
+
+class Killer:
+    def __enter__(self):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "EMBEDCKPT_TRACEBACK": "1"}
+        command = [sys.executable, "-m", "tests.killing"]
+        self._server = subprocess.Popen(command, cwd=ROOT, text=True, env=environment, **pipes)
+        return self
+
+    def __exit__(self, *error):
+        self._server.communicate()
+
+    def run(self, arguments, at=None, number=signal.SIGKILL, errno=None):
+        """Run a command here. Just before its call number `at`, it gets the signal.
+
+        With `errno` there is no signal: from that call on, its writes fail with this error, as on a full disk.
+        """
+        request = [os.getcwd(), [str(argument) for argument in arguments], at, int(number), errno]
+        print(json.dumps(request), file=self._server.stdin, flush=True)
+        return Ending(*json.loads(self._server.stdout.readline()))
+
+
+def _child(folder, arguments, at, number, errno, report):
+    from embedckpt_cli.main import main
+
+    os.chdir(folder)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    os.dup2(report, 2)
+    counter = itertools.count()
+
+    def tick(is_write=False):
+        count = next(counter)
+        if errno is None and count == at:
+            os.kill(os.getpid(), number)
+        if errno and is_write and count >= at:
+            raise OSError(errno, os.strerror(errno))
+
+    def counted(call):
+        return lambda *values: (tick(is_write=call.__name__ == "pwrite"), call(*values))[1]
+
+    def audit(event, values):
+        if event in _EVENTS and not str(values[0]).endswith((".py", ".pyc")):
+            tick()
+
+    for name in _CALLS:
+        setattr(os, name, counted(getattr(os, name)))
+    sys.addaudithook(audit)
+    sys.argv[1:] = arguments
+    try:
+        main()
+    except SystemExit as stop:
+        os.write(report, f"\0{next(counter)}".encode())
+        os._exit(stop.code)
+
+
+def _serve():
+    import embedckpt
+
+    for name in embedckpt.__all__:
+        with suppress(ImportError):
+            getattr(embedckpt, name)
+    for name in ("embedckpt_cli.main", "embedckpt.formats.bundle", "embedckpt.formats.npz", "embedckpt.formats.hdf5"):
+        importlib.import_module(name)
+    for line in sys.stdin:
+        reader, writer = os.pipe()
+        if (child := os.fork()) == 0:
+            try:
+                _child(*json.loads(line), writer)
+            except BaseException:
+                sys.excepthook(*sys.exc_info())
+            os._exit(99)
+        os.close(writer)
+        with open(reader, errors="replace") as pipe:
+            err, _, calls = pipe.read().partition("\0")
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        print(json.dumps([code, int(calls) if calls else None, err]), flush=True)
+
+
+if __name__ == "__main__":
+    _serve()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -59,6 +59,52 @@ class Extras:
 
 
 @dataclass(frozen=True, slots=True)
+class Piece:
+    """An immutable folder under `data/` with the sum of one or more gradients."""
+
+    name: str
+    index_digest: str
+    #: The gradients in the sum.
+    count: int
+    rows: int
+    #: The largest magnitude in it. These bound the sum of all pieces, without their being read.
+    largest: float
+
+
+@dataclass(frozen=True, slots=True)
+class Accumulator:
+    """A table's gradient accumulator. What it holds is the sum of its pieces, added in order."""
+
+    table: int
+    global_step: int = 0
+    pieces: tuple[Piece, ...] = ()
+
+    @property
+    def count(self) -> int:
+        return sum(piece.count for piece in self.pieces)
+
+
+@dataclass(frozen=True, slots=True)
+class KeyArchive:
+    """An immutable folder under `data/` with older `--once` keys."""
+
+    name: str
+    index_digest: str
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class OnceKeys:
+    """What was applied to a table under a `--once` key. `store.once` knows the entries."""
+
+    table: int
+    recent: tuple[str, ...] = ()
+    archives: tuple[KeyArchive, ...] = ()
+    #: The shards that were loaded anew since the last key. Once that is all of them, the keys are forgotten.
+    reloaded: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class _Preamble:
     format: str
     format_version: int
@@ -81,6 +127,8 @@ class Manifest:
     layout: Layout
     segments: tuple[Segment, ...] = ()
     extras: Extras | None = None
+    accumulators: tuple[Accumulator, ...] = ()
+    once: tuple[OnceKeys, ...] = ()
 
     @cached_property
     def table_ids(self) -> Mapping[str, int]:
@@ -136,9 +184,35 @@ class Manifest:
                 covered.add(segment.shard)
                 uncovered.discard(-1 if segment.shard is None else segment.shard)
 
+    def replacing(self, table: int, old: Collection[str], new: Sequence[Segment]) -> Manifest:
+        """This revision with `new` segments of a table in the place of the first of the `old` ones."""
+        segments: list[Segment] = []
+        for segment in self.segments:
+            if segment.name in old:
+                segments += [replace(segment, tables=tuple(t for t in segment.tables if t != table)), *new]
+                new = ()
+            else:
+                segments.append(segment)
+        return replace(self, segments=tuple(segment for segment in segments if segment.tables))
+
+    def accumulator(self, table: int) -> Accumulator:
+        return next((found for found in self.accumulators if found.table == table), Accumulator(table))
+
+    def with_accumulator(self, new: Accumulator) -> Manifest:
+        return replace(self, accumulators=(*(old for old in self.accumulators if old.table != new.table), new))
+
+    def keys_of(self, table: int) -> OnceKeys:
+        return next((found for found in self.once if found.table == table), OnceKeys(table))
+
+    def with_keys(self, new: OnceKeys) -> Manifest:
+        others = tuple(old for old in self.once if old.table != new.table)
+        return replace(self, once=(*others, new) if new.recent or new.archives else others)
+
     def references(self) -> dict[str, frozenset[int] | None]:
         """Each folder under `data/` that it needs, with the tables needed there; None for all of the folder."""
         needed: dict[str, frozenset[int] | None] = {s.name: frozenset(s.tables) for s in self.segments}
+        needed |= {piece.name: None for accumulator in self.accumulators for piece in accumulator.pieces}
+        needed |= {archive.name: None for keys in self.once for archive in keys.archives}
         return needed | ({self.extras.name: None} if self.extras else {})
 
 

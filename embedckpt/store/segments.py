@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from embedckpt.common.dtypes import Array, dtype_name
 from embedckpt.conventions.blueprint import Blueprint
@@ -30,8 +29,9 @@ class StoredTable:
     id: int
     slots: Mapping[str, StoredArray]
     #: Equal for shards that belong to one state of the table. None if that cannot be told.
+    #: In a patch, the stamp that it adds to the lineage of the rows below it: see `store.lineage`.
     lineage: str | None = None
-    #: In a patch, the ascending ids of its rows.
+    #: In a patch or a sum of sparse gradients, the ascending ids of its rows.
     ids: StoredArray | None = None
     marks: tuple[int, ...] = ()
 
@@ -54,6 +54,11 @@ class ExtrasIndex:
     origin: Blueprint | None
 
 
+@dataclass(frozen=True, slots=True)
+class KeysIndex:
+    entries: StoredArray
+
+
 def array_name(table: int, slot: str, position: int) -> str:
     """The folder of a slot. Names from users and files never become paths, so the table goes by its id."""
     return f"{table}.{slot if slot in SLOT_NAMES else f'slot{position}'}"
@@ -64,7 +69,7 @@ def table_of_array(name: str) -> int | None:
     return int(number) if number.isascii() and number.isdigit() else None
 
 
-def finish_folder(folder: Location, index: SegmentIndex | ExtrasIndex) -> str:
+def finish_folder(folder: Location, index: SegmentIndex | ExtrasIndex | KeysIndex) -> str:
     """Write a folder's index, make all of it durable, and return the index's digest."""
     folder.make_folder()
     index_digest = write_record(folder / INDEX, index)
@@ -79,13 +84,3 @@ def write_array(folder: Location, values: Array, file_size: int = FILE_SIZE) -> 
     for rows in grid:
         writer.write(rows.start, np.ascontiguousarray(values[rows.start : rows.stop]))
     return writer.finish()
-
-
-def write_patch(folder: Location, table: int, ids: NDArray[np.int64], slots: Mapping[str, Array]) -> StoredTable:
-    """Write new rows for some ascending, distinct ids of a table. A slot that is left out keeps its rows."""
-    arrays = {
-        slot: write_array(folder / array_name(table, slot, position), rows)
-        for position, (slot, rows) in enumerate(slots.items())
-    }
-    stored_ids = write_array(folder / f"{table}.ids", ids.astype("<i8").reshape(-1, 1))
-    return StoredTable(table, arrays, ids=stored_ids, marks=tuple(ids[::MARK_SPACING].tolist()))

@@ -18,9 +18,10 @@ from embedckpt.layout.rowmap import RowMap
 from embedckpt.layout.table import Table
 from embedckpt.storage.location import Location
 from embedckpt.store.arrays import ArrayReader, Rows, StoredArray
-from embedckpt.store.digests import digest
+from embedckpt.store.ids import StoredIds, in_range
+from embedckpt.store.lineage import advanced
 from embedckpt.store.manifest import Segment
-from embedckpt.store.segments import MARK_SPACING, StoredTable
+from embedckpt.store.segments import StoredTable
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,8 @@ class TableReader:
         self.table = table
         self.layers = layers
         self._rows = rows
+        self._positions = {layer.segment.name: position for position, layer in enumerate(layers)}
+        self._patches = [position for position, layer in enumerate(layers) if layer.segment.kind == "patch"]
         self._arrays: dict[tuple[str, str], ArrayReader] = {}
 
     def base_of(self, shard: int | None) -> list[Layer]:
@@ -61,9 +64,8 @@ class TableReader:
 
     def lineage(self, base: Layer) -> str | None:
         """The state of the rows that a base layer gives: its source, and the patches that came after it."""
-        later = self.layers[self.layers.index(base) :] if any(x.segment.kind == "patch" for x in self.layers) else ()
-        patches = [layer.segment.name for layer in later if layer.segment.kind == "patch"]
-        return digest(repr([base.stored.lineage, *patches]).encode()) if patches else base.stored.lineage
+        later = self._patches[bisect_right(self._patches, self._positions[base.segment.name]) :]
+        return advanced(base.stored.lineage, (self.layers[position].stored.lineage for position in later))
 
     def grain(self, slot: str) -> int:
         """The rows of a band: one block of every shard."""
@@ -77,7 +79,7 @@ class TableReader:
         for layer in self.layers:
             if layer.segment.kind == "patch":
                 if slot in layer.stored.slots:
-                    self._overlay(layer, slot, *self._in_patch(layer, ids), out)
+                    self._overlay(layer, slot, *self.ids_of(layer).find(ids), out)
             elif layer.segment.shard is None:
                 self._overlay(layer, slot, ids, slice(None), out)
             else:
@@ -105,21 +107,9 @@ class TableReader:
             self._arrays[key] = ArrayReader(layer.folder, stored, f"{self.table.name}/{label}")
         return self._arrays[key]
 
-    def _in_patch(self, layer: Layer, ids: Rows) -> tuple[Rows, NDArray[np.intp]]:
-        """The rows of a patch that are for these ids, and where among the ids they belong."""
-        stored = layer.stored
-        assert stored.ids is not None
-        first = max(bisect_right(stored.marks, ids[0]) - 1, 0) * MARK_SPACING
-        near = range(first, min(bisect_right(stored.marks, ids[-1]) * MARK_SPACING, stored.ids.grid.rows.rows))
-        patched = np.empty(len(near), np.int64)
-        self._array(layer, stored.ids, "ids").read(near, patched)
-        if isinstance(ids, range):
-            rows, where = _in_range(ids, patched)
-        else:
-            places = np.minimum(np.searchsorted(ids, patched), len(ids) - 1)
-            rows = np.flatnonzero(ids[places] == patched)
-            where = places[rows]
-        return rows + first, where
+    def ids_of(self, patch: Layer) -> StoredIds:
+        assert patch.stored.ids is not None
+        return StoredIds(self._array(patch, patch.stored.ids, "ids"), patch.stored.marks)
 
 
 def _in_shard(shard: range, ids: Rows) -> tuple[Rows, slice | NDArray[np.intp]]:
@@ -127,12 +117,5 @@ def _in_shard(shard: range, ids: Rows) -> tuple[Rows, slice | NDArray[np.intp]]:
     if isinstance(ids, range):
         shared = intersect(shard, ids)
         return positions(shared, shard), as_slice(positions(shared, ids))
-    where, rows = _in_range(shard, ids)
+    where, rows = in_range(shard, ids)
     return rows, where
-
-
-def _in_range(whole: range, ids: NDArray[np.int64]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """Which of `ids` are in a range, and their positions in it."""
-    places, remainders = np.divmod(ids - whole.start, whole.step)
-    which = np.flatnonzero((remainders == 0) & (places >= 0) & (places < len(whole)))
-    return which, places[which]

@@ -19,6 +19,7 @@ from embedckpt.storage.publish import Staging, is_staging, publish, sync_tree
 from embedckpt.store.arrays import ArrayWriter
 from embedckpt.store.grid import Grid
 from embedckpt.store.manifest import Extras, Manifest, Provenance, Segment, seal
+from embedckpt.store.once import after_load
 from embedckpt.store.revisions import DATA, MANIFEST, first_manifest, is_store
 from embedckpt.store.segments import ExtrasIndex, SegmentIndex, StoredTable, StoredTensor, array_name, finish_folder
 
@@ -43,6 +44,11 @@ class StoreLoad:
         for found in self._cargo.tables:
             number = manifest.table_ids[found.name]
             others = [s for s in manifest.segments_of(number) if self._cargo.shard not in (None, s.shard)]
+            if found.rows != tables[number].rows and manifest.accumulator(number).pieces:
+                raise RequestError(
+                    f"the accumulator of table {quoted(found.name)} holds gradients for another number of rows",
+                    remedy="take them first, with `embedckpt accumulator take`",
+                )
             tables[number] = _refined_table(tables[number], found, is_partly_kept=bool(others))
         return replace(manifest, layout=replace(manifest.layout, tables=tuple(tables)))
 
@@ -86,7 +92,8 @@ class StoreLoad:
             extras = Extras(self._extras_folder.name, index_digest, self._source)
 
         def change(latest: Manifest) -> Manifest:
-            return replace(self._refined(latest).with_segment(segment), extras=extras or latest.extras)
+            loaded = after_load(self._refined(latest).with_segment(segment), segment)
+            return replace(loaded, extras=extras or latest.extras)
 
         return change
 

@@ -1,0 +1,60 @@
+"""Writing some rows of a table, with their ids: a patch, or a piece of an accumulator."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from embedckpt.common.dtypes import Array, numpy_dtype
+from embedckpt.layout.rowmap import RowMap
+from embedckpt.storage.location import Location
+from embedckpt.store.arrays import ArrayWriter
+from embedckpt.store.grid import Grid
+from embedckpt.store.ids import Ids
+from embedckpt.store.segments import MARK_SPACING, StoredTable, array_name
+
+#: The slot of a piece that says how many gradients had each row. It has one column.
+COUNTS = "counts"
+SUMS = "sums"
+
+
+class PatchWriter:
+    """Takes `count` rows in windows of `window` rows, which is about `most_rows`: in any order, from many threads."""
+
+    def __init__(
+        self,
+        folder: Location,
+        table: int,
+        count: int,
+        dim: int,
+        dtypes: Mapping[str, str],
+        most_rows: int,
+        *,
+        with_ids: bool = True,
+    ) -> None:
+        widest = max(dtypes.values(), key=lambda dtype: numpy_dtype(dtype).itemsize)
+        grid = Grid.plan(RowMap(count), dim, widest, most_rows * dim * numpy_dtype(widest).itemsize)
+        column = replace(grid, dim=1, dtype="int64", block_shape=grid.file_shape)
+        self.window = grid.cells
+        self._table = table
+        self._slots = {
+            slot: ArrayWriter(
+                folder / array_name(table, slot, position), replace(column if slot == COUNTS else grid, dtype=dtype)
+            )
+            for position, (slot, dtype) in enumerate(dtypes.items())
+        }
+        self._ids = ArrayWriter(folder / f"{table}.ids", column) if with_ids else None
+        self._marks: list[int] = []
+
+    def write(self, first: int, ids: Ids, slots: Mapping[str, Array]) -> None:
+        for slot, writer in self._slots.items():
+            writer.write(first, np.ascontiguousarray(slots[slot], numpy_dtype(writer.grid.dtype)))
+        if self._ids:
+            self._ids.write(first, np.ascontiguousarray(ids, "<i8"))
+            self._marks.extend(ids[-first % MARK_SPACING :: MARK_SPACING].tolist())
+
+    def finish(self, stamp: str | None = None) -> StoredTable:
+        slots = {slot: writer.finish() for slot, writer in self._slots.items()}
+        return StoredTable(self._table, slots, stamp, self._ids and self._ids.finish(), tuple(sorted(self._marks)))

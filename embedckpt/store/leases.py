@@ -1,4 +1,4 @@
-"""Leases: who is using a store, what they need kept, and what they mean to replace.
+"""Leases: who is using a store or a repository, what they need kept, and what they mean to replace.
 
 Safety never rests on them, but on the manifest's conditional swap. They keep collection from deleting what
 is in use, and save a writer from doing work that it could not commit.
@@ -32,14 +32,20 @@ def new_id() -> str:
 
 @dataclass(frozen=True, slots=True)
 class Claim:
-    """The rows that a writer means to replace: these tables, or one shard of them."""
+    """What a writer means to replace: tables of a store, or one shard of them, or series of a repository."""
 
     tables: tuple[int, ...]
     shard: int | None = None
+    series: tuple[str, ...] = ()
+
+    @property
+    def subject(self) -> str:
+        return "series" if self.series else "rows"
 
     def overlaps(self, other: Claim) -> bool:
         shards_meet = self.shard is None or other.shard in (None, self.shard)
-        return shards_meet and not set(self.tables).isdisjoint(other.tables)
+        rows_meet = shards_meet and not set(self.tables).isdisjoint(other.tables)
+        return rows_meet or not set(self.series).isdisjoint(other.series)
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +97,7 @@ def _refuse_overlap(store: Location, claim: Claim | None) -> None:
     for other in live_leases(store):
         if claim and other.claim and claim.overlaps(other.claim):
             raise ConflictError(
-                "another process is writing the same rows",
+                f"another process is writing the same {claim.subject}",
                 file=store,
                 found=f"`{other.job}`, process {other.pid} on {other.host}, since {other.since}",
                 remedy="try again when it has finished, or pass --wait SECONDS",

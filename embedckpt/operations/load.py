@@ -21,7 +21,7 @@ from embedckpt.storage.location import Location, PathLike
 from embedckpt.store import revisions
 from embedckpt.store.leases import Claim
 from embedckpt.store.manifest import Manifest, Provenance
-from embedckpt.store.source import STORE
+from embedckpt.store.source import STORE, StoreSource
 from embedckpt.store.target import StoreLoad
 from embedckpt.transfer.plan import Plan, make_plan
 from embedckpt.transfer.runner import copy
@@ -56,6 +56,9 @@ def load(
         shard = select_shard(layout.placement, num_shards, shard_id, location)
         hints = hints_of(options, layout, layout.job, only_wanted=not is_filtered)
         with open_source(checkpoint, "load", options, limits, hints) as source:
+            if isinstance(source, StoreSource) and source.manifest.layout.placement == layout.placement:
+                # Only this shard of the other store has to be loaded.
+                source = StoreSource(source.catalog.location, source.manifest, None, shard, options.allow_mixed)
             cargo = _cargo(source.catalog, manifest, numbers if is_filtered else None, shard)
             # A part of the tables, from a file with nothing else in it, leaves the store's other tensors alone.
             is_everything = len(cargo.holdings) == len(layout.tables)

@@ -1,0 +1,62 @@
+# Every target sets up what it needs, in virtual environments beside this file.
+PYTHON ?= python3
+VENV ?= .venv
+# jax-tpu-embedding needs Python 3.12 or later.
+JAX_PYTHON ?= $(shell sh tests/interop/find_python.sh)
+TENSORFLOW_VENV ?= .venv-tensorflow
+JAX_VENV ?= .venv-jax
+
+export JAX_PLATFORMS = cpu
+export TF_CPP_MIN_LOG_LEVEL = 2
+
+.PHONY: demo test lint test-interop test-tensorflow test-jax test-install benchmark clean
+
+demo: $(VENV)/.installed
+	PATH="$(abspath $(VENV))/bin:$$PATH" sh examples/demo.sh demo-output
+
+test: $(VENV)/.installed-test
+	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4
+
+lint: $(VENV)/.installed-lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+test-interop: test-tensorflow test-jax
+
+test-tensorflow: $(TENSORFLOW_VENV)/.installed
+	$(TENSORFLOW_VENV)/bin/python -m pytest -q tests/interop/tensorflow
+
+test-jax: $(JAX_VENV)/.installed
+	$(JAX_VENV)/bin/python -m pytest -q tests/interop/jax
+
+test-install:
+	PYTHON="$(PYTHON)" sh tests/install.sh
+
+benchmark: $(VENV)/.installed $(TENSORFLOW_VENV)/.installed $(JAX_VENV)/.installed
+	$(VENV)/bin/python -m benchmarks $(ARGS) \
+		--tensorflow-python $(abspath $(TENSORFLOW_VENV))/bin/python --jax-python $(abspath $(JAX_VENV))/bin/python
+
+clean:
+	rm -rf $(VENV) $(TENSORFLOW_VENV) $(JAX_VENV) demo-output build dist *.egg-info
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/.installed-%: $(VENV)/.installed
+	$(VENV)/bin/python -m pip install -q -e ".[$*]"
+	touch $@
+
+$(TENSORFLOW_VENV)/.installed: pyproject.toml tests/interop/tensorflow/requirements.txt
+	$(PYTHON) -m venv $(TENSORFLOW_VENV)
+	$(TENSORFLOW_VENV)/bin/python -m pip install -q -e . -r tests/interop/tensorflow/requirements.txt
+	touch $@
+
+$(JAX_VENV)/.installed: pyproject.toml tests/interop/jax/requirements.txt
+	@test -n "$(JAX_PYTHON)" || { echo "No Python 3.12 or later was found: pass JAX_PYTHON=/path/to/python" >&2; exit 1; }
+	"$(JAX_PYTHON)" -m venv $(JAX_VENV)
+	$(JAX_VENV)/bin/python -m pip install -q -e . -r tests/interop/jax/requirements.txt
+	touch $@

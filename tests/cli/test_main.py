@@ -1,0 +1,98 @@
+"""What holds for every command."""
+
+import os
+import pty
+import subprocess
+import sys
+
+import click
+import pytest
+
+import embedckpt
+from embedckpt_cli.main import cli as root
+from tests.checkpoints import COMMAND, FOUR, run_process
+
+
+def leaves(command=root, path=()):
+    if not isinstance(command, click.Group):
+        return [(path, command)]
+    context = click.Context(command)
+    names = command.list_commands(context)
+    return [leaf for name in names for leaf in leaves(command.get_command(context, name), (*path, name))]
+
+
+def test_every_command_has_an_example_and_speaks_json(cli):
+    for path, command in leaves():
+        assert f"embedckpt {' '.join(path)} " in cli(*path, "--help").out.partition("Example")[2]
+        assert {"--json", "--quiet"} <= {flag for parameter in command.params for flag in parameter.opts}
+        assert cli(*path, "--json", code=2).json["error"]["kind"] == "request"
+
+
+def test_every_command_has_a_function():
+    assert {"_".join(path).replace("-", "_") for path, _ in leaves()} <= set(embedckpt.__all__)
+    assert all(getattr(embedckpt, name) for name in embedckpt.__all__)
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["load", "--help"], ["--version"]])
+def test_help_imports_nothing_heavy(arguments):
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
+    assert "click" in imported
+    assert not imported & {"numpy", "tensorstore", "h5py", "rich", "google"}
+
+
+def test_version(cli):
+    assert cli("--version").out == f"embedckpt {embedckpt.__version__}\n"
+
+
+def test_quiet_success_prints_nothing(cli):
+    for command in (
+        ["configure", "store", "--layout", FOUR.config],
+        ["load", "store", FOUR.path],
+        ["retrieve", "store", "all.npz", "--grad-accum-debug"],
+    ):
+        outcome = cli(*command, "--quiet")
+        assert outcome.out + outcome.err == ""
+
+
+def test_an_error_names_the_file_what_was_expected_and_found_and_the_remedy(cli):
+    cli("configure", "store", "--layout", FOUR.config)
+    assert cli("load", "store", FOUR.path, "--num-shards", 2, "--shard-id", 0, code=2).err == (
+        "error: store: num_shards is not the store's\n"
+        "  expected: 4\n"
+        "  found:    2\n"
+        "  remedy:   pass the store's number, or reshard it with `embedckpt convert`\n"
+    )
+
+
+def test_a_fault_of_ours_is_no_traceback(cli, monkeypatch):
+    monkeypatch.delenv("EMBEDCKPT_TRACEBACK")
+    monkeypatch.setattr("embedckpt.operations.inspect.select_tables", lambda *_: 1 / 0)
+    assert "please report it" in cli("inspect", FOUR.path, code=5).err
+
+
+def test_names_survive_an_ascii_terminal(tmp_path):
+    (tmp_path / "layout.toml").write_text('[[tables]]\nname = "表"\nrows = 1\ndim = 1', encoding="utf-8")
+    environment = {**os.environ, "PYTHONIOENCODING": "latin-1"}
+    done = run_process("configure", "store", "--layout", "layout.toml", cwd=tmp_path, env=environment)
+    assert (done.returncode, "\\u8868" in done.stdout) == (0, True)
+
+
+def test_a_closed_pipe_is_no_failure():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([*COMMAND, "inspect", FOUR.path], stdout=writer, stderr=subprocess.PIPE, check=False)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_progress_is_drawn_on_a_terminal_only(tmp_path):
+    arguments = ["convert", FOUR.path, tmp_path / "all.npz", *FOUR.source_flags, "--overwrite"]
+    assert run_process(*arguments).stderr == ""
+    terminal, device = pty.openpty()
+    environment = {**os.environ, "TERM": "xterm"}
+    subprocess.run([*COMMAND, *arguments], stdout=subprocess.DEVNULL, stderr=device, env=environment, check=True)
+    assert b"KiB" in os.read(terminal, 65536)
+    os.close(terminal)
+    os.close(device)

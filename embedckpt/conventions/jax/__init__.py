@@ -1,12 +1,5 @@
-"""JAX's conventions in Orbax checkpoints."""
+"""JAX's conventions in Orbax checkpoints: SparseCore stacks with their spec, and tables in id order."""
 
-from __future__ import annotations
+from embedckpt.conventions.jax.finding import discover
 
-from collections.abc import Mapping
-
-from embedckpt.conventions.discovery import Discovery, Hints
-from embedckpt.formats.base import Reader, Tensor
-
-
-def discover(reader: Reader, tensors: Mapping[str, Tensor], hints: Hints) -> Discovery:
-    return Discovery("jax", ())
+__all__ = ["discover"]

@@ -36,7 +36,7 @@ class CheckpointSource:
 
     def _key(self, part: Part) -> str:
         if part.table is None:
-            return self.blueprint.saved_keys[part.name]
+            return self.blueprint.saved_keys.get(part.name, part.name)  # a table's tensor can be read as saved too
         return self.blueprint.tables[part.table].keys[part.name]
 
     def schedule(self, parts: Sequence[Part]) -> list[Part]:

@@ -1,0 +1,117 @@
+"""`embedckpt diff`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import embedckpt
+from embedckpt.common.errors import listed
+from embedckpt.common.sizes import format_size
+from embedckpt_cli import drawing, options, text
+from embedckpt_cli.output import Voice
+
+if TYPE_CHECKING:
+    from embedckpt.operations.comparing import ArrayDiff
+
+_MOST_SHOWN = 40
+
+
+@click.command()
+@click.argument("a")
+@click.argument("b")
+@click.option("--atol", type=float, metavar="X", help="Allow |a - b| up to this.  [default: compare bits]")
+@click.option("--rtol", type=float, metavar="X", help="Allow |a - b| up to this times |b|, on top of --atol.")
+@click.option("--tables-only", is_flag=True, help="Leave out the other tensors.")
+@options.tables
+@options.source("a")
+@options.source("b")
+@options.voice
+@options.resources
+def diff(voice: Voice, **arguments: Any) -> int:
+    """Compare A and B by table, slot and id.
+
+    Each is a checkpoint, a store or a backup repository, in any format and placement. Exits 0 if everything
+    asked for was compared and agrees, and 1 if anything differs or is on one side only.
+
+    \b
+    Examples:
+      embedckpt diff before/ after/ --json || exit 1
+      embedckpt diff train/ranker train/ranker --a-step 1100 --b-step 1200
+      embedckpt diff store serving.safetensors --tables-only --atol 1e-6
+    """
+    report = embedckpt.diff(**arguments)
+    return voice.report(report, _render, exit_code=0 if report.equal else 1)
+
+
+def _render(report: embedckpt.DiffReport) -> Iterator[str]:
+    pen = drawing.Pen.for_stdout()
+    yield f"A: {text.name(report.a)} ({report.a_format})"
+    yield f"B: {text.name(report.b)} ({report.b_format})"
+    tables = [table for table in report.tables if table.status != "equal"]
+    tensors = [tensor for tensor in report.other_tensors if tensor.status != "equal"]
+    for table in tables[:_MOST_SHOWN]:
+        if table.status != "different":
+            yield f"table {text.name(table.name)}: {_lone(table.slots[0])}"
+            continue
+        yield f"table {text.name(table.name)}"
+        yield from _arrays(table.slots, "row", pen)
+    if tensors:
+        yield "other tensors"
+        yield from _arrays(tensors[:_MOST_SHOWN], "value", pen)
+    if max(len(tables), len(tensors)) > _MOST_SHOWN:
+        yield "and more; --json lists them all"
+    if report.set_aside:
+        yield f"note: set aside, as they only describe their checkpoint: {listed(report.set_aside)}"
+    yield from text.assumptions(report.assumptions)
+    how = "bit for bit" if report.atol is None else f"within atol {report.atol:g}, rtol {report.rtol:g}"
+    totals = text.count(len(report.tables), "table"), text.count(len(report.other_tensors), "other tensor")
+    compared = f"{format_size(report.bytes)} compared {how}"
+    if report.equal:
+        yield f"{pen.paint('Equal', 'green')}: {totals[0]} and {totals[1]}; {compared}"
+    else:
+        shares = f"{len(tables):,} of {totals[0]}, {len(tensors):,} of {totals[1]}"
+        yield f"{pen.paint('Different', 'red')}: {shares}; {compared}"
+
+
+def _arrays(arrays: Sequence[ArrayDiff], unit: str, pen: drawing.Pen) -> Iterator[str]:
+    width = min(max(len(text.name(array.name)) for array in arrays), 24)
+    indent = " " * (width + 4)
+    for array in arrays:
+        yield f"  {text.name(array.name):<{width}}  {'; '.join(_facts(array, unit))}"
+        if array.changed_rows and array.compared_rows > 1:
+            label = "ids" if unit == "row" else "positions"
+            yield f"{indent}{label} {drawing.ids(array.first_ids, array.changed_rows)}"
+        if array.strip and unit == "row" and array.a_shape and array.b_shape and sys.stdout.isatty():
+            last = f"{min(array.a_shape[0], array.b_shape[0]) - 1:,}"
+            cells = drawing.grouped(array.strip, drawing.room(len(indent) + len(last) + 5))
+            yield f"{indent}0 {pen.skyline(cells, 'red')} {last}"
+
+
+def _facts(array: ArrayDiff, unit: str) -> Iterator[str]:
+    if array.status != "different":
+        yield "equal" if array.status == "equal" else _lone(array)
+        return
+    if array.a_dtype != array.b_dtype:
+        yield f"{array.a_dtype} in A, {array.b_dtype} in B"
+    if array.a_shape != array.b_shape:
+        yield f"shape {list(array.a_shape or ())} in A, {list(array.b_shape or ())} in B"
+    if array.a_dtype in ("string", "variant", "file"):
+        unit = "byte"
+    if array.compared_rows or array.a_shape == array.b_shape:
+        for side, number in (("A", array.rows_only_in_a), ("B", array.rows_only_in_b)):
+            if number:
+                yield f"{text.count(number, unit)} only in {side}"
+    if array.compared_rows:
+        yield f"{array.changed_rows:,} of {text.count(array.compared_rows, unit)} changed"
+    if array.max_difference is not None and array.changed_rows:
+        where = "" if array.max_difference_id is None or unit != "row" else f" at id {array.max_difference_id}"
+        yield f"largest difference {array.max_difference:.6g}{where}"
+
+
+def _lone(array: ArrayDiff) -> str:
+    side, shape = ("A", array.a_shape) if array.status == "only_in_a" else ("B", array.b_shape)
+    return f"only in {side}, shape {list(shape or ())}"

@@ -1,0 +1,124 @@
+"""Reading matched arrays of two sources side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+from embedckpt.analysis.comparison import Comparison, Tolerance, is_number
+from embedckpt.common.dtypes import ENCODED, numpy_dtype
+from embedckpt.common.ranges import intersect
+from embedckpt.conventions.catalog import Part
+from embedckpt.operations.options import Resources
+from embedckpt.operations.pairing import Operand
+from embedckpt.operations.scanning import scan_budget
+from embedckpt.transfer.plan import Plan, make_plan
+from embedckpt.transfer.runner import for_each_window
+
+Status: TypeAlias = Literal["equal", "different", "only_in_a", "only_in_b"]
+
+
+@dataclass(frozen=True, slots=True)
+class ArrayDiff:
+    """A slot, or another tensor. The rows of another tensor are its elements, in row-major order."""
+
+    name: str
+    status: Status
+    a_dtype: str | None
+    b_dtype: str | None
+    a_shape: tuple[int, ...] | None
+    b_shape: tuple[int, ...] | None
+    compared_rows: int
+    #: The rows that were not compared, because the other side has none like them.
+    rows_only_in_a: int
+    rows_only_in_b: int
+    changed_rows: int
+    first_ids: tuple[int, ...]
+    #: The largest |a - b|, tolerated or not. None if no numbers were compared.
+    max_difference: float | None
+    max_difference_id: int | None
+    #: The changed rows in each of up to 64 equal parts of the id range. Empty if there are none.
+    strip: tuple[int, ...]
+
+
+class Match:
+    """What two sources have under one name, and how far it has been found to differ."""
+
+    def __init__(self, name: str, a: Operand | None, b: Operand | None, tolerance: Tolerance | None) -> None:
+        self.name = name
+        self.operands = [operand for operand in (a, b) if operand]
+        self._a, self._b = a, b
+        dtypes = {operand.part.dtype for operand in self.operands}
+        self._numeric = all(dtype not in ENCODED and is_number(numpy_dtype(dtype)) for dtype in dtypes)
+        self._dtypes_agree = len(dtypes) == 1 or (self._numeric and tolerance is not None)
+        self.ids, extent = range(0), 0
+        if a and b and (self._numeric or len(dtypes) == 1) and _rows_correspond(a, b):
+            self.ids = intersect(a.ids, b.ids)
+            extent = min(a.shape[0], b.shape[0]) if a.part.table or b.part.table else len(self.ids)
+        self._comparison = Comparison(extent, tolerance, numeric=self._numeric)
+
+    def leader(self) -> Operand:
+        """The side whose order and grain are followed: the wider, or else the one that is harder to read."""
+
+        def claim(operand: Operand) -> tuple[int, ...]:
+            part, source = operand.part, operand.source
+            if operand.fill is not None or operand.width > 1:
+                return ()
+            return part.row_bytes, source.catalog.scratch_needed, source.grain(part)
+
+        return max(self.operands, key=claim)
+
+    def add(self, ids: range) -> None:
+        a, b = self.operands
+        self._comparison.add(ids, a.read(ids, "window"), b.read(ids, "other window"))
+
+    def result(self) -> ArrayDiff:
+        a, b, found = self._a, self._b, self._comparison
+        only_a, only_b = (len(operand.ids) - len(self.ids) if operand else 0 for operand in (a, b))
+        status: Status = "only_in_a" if a else "only_in_b"
+        if a and b:
+            is_alike = self._dtypes_agree and a.shape == b.shape and not only_a and not only_b
+            status = "equal" if is_alike and not found.changed.count else "different"
+        return ArrayDiff(
+            name=self.name,
+            status=status,
+            a_dtype=a.part.dtype if a else None,
+            b_dtype=b.part.dtype if b else None,
+            a_shape=a.shape if a else None,
+            b_shape=b.shape if b else None,
+            compared_rows=len(self.ids),
+            rows_only_in_a=only_a,
+            rows_only_in_b=only_b,
+            changed_rows=found.changed.count,
+            first_ids=found.changed.first,
+            max_difference=found.largest if self._numeric and self.ids else None,
+            max_difference_id=found.largest_id,
+            strip=tuple(found.strip.tolist()) if found.changed.count else (),
+        )
+
+
+def _rows_correspond(a: Operand, b: Operand) -> bool:
+    """Tables of one width share the ids that both have. Other tensors must have one shape."""
+    return a.shape[1] == b.shape[1] if a.part.table or b.part.table else a.shape == b.shape
+
+
+def compare(matches: Sequence[Match], resources: Resources) -> int:
+    """Read and compare all that the matches share, verify both sources, and return the bytes of one side."""
+    budget = scan_budget(resources, windows=2)
+    leaders = [(match.leader(), match) for match in matches if match.ids]
+    by_part = {replace(leader.part, ids=match.ids): (leader.source, match) for leader, match in leaders}
+    sources = list(dict.fromkeys(operand.source for _, match in leaders for operand in match.operands))
+    plans = [make_plan(each, [part for part in by_part if by_part[part][0] is each], budget) for each in sources]
+    plan = Plan(tuple(move for each in plans for move in each.moves), min((each.threads for each in plans), default=1))
+    operands = [operand for move in plan.moves for operand in by_part[move.part][1].operands if operand.fill is None]
+    for source in sources:
+        source.schedule([operand.part for operand in operands if operand.source is source])
+
+    def work(part: Part, ids: range) -> None:
+        by_part[part][1].add(ids)
+
+    for_each_window(plan, work, resources.progress)
+    for source in sources:
+        source.check()
+    return plan.nbytes

@@ -1,0 +1,213 @@
+"""`diff`: compare two sources by table, slot and id, whatever their formats and placements."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+from embedckpt.analysis.comparison import Tolerance
+from embedckpt.common.errors import EmbedckptError, RequestError, listed, quoted
+from embedckpt.conventions.row_order import unknown_order
+from embedckpt.layout.hyperparameters import MULTIPLY_LINEAR
+from embedckpt.layout.optimizers import PARAMETERS
+from embedckpt.operations.boundary import job
+from embedckpt.operations.comparing import ArrayDiff, Match, Status, compare
+from embedckpt.operations.options import Resources, SourceOptions
+from embedckpt.operations.pairing import (
+    Side,
+    TablePair,
+    descriptions,
+    overlooked_tables,
+    pair_slots,
+    pair_tables,
+)
+from embedckpt.operations.selection import select_tables
+from embedckpt.operations.sources import as_sequence, open_source
+from embedckpt.storage.location import PathLike
+
+_SOURCE_OPTION = re.compile("--source-|--(?=step|snapshot|allow-mixed)")
+
+
+@dataclass(frozen=True, slots=True)
+class TableDiff:
+    #: A's name for it, or else B's.
+    name: str
+    #: None if B has no such table.
+    b_name: str | None
+    status: Status
+    slots: tuple[ArrayDiff, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class DiffReport:
+    """What `diff` found."""
+
+    a: str
+    b: str
+    a_format: str
+    b_format: str
+    #: Whether everything that was asked for was compared, and agrees.
+    equal: bool
+    #: Both are None if the comparison was bitwise.
+    atol: float | None
+    rtol: float | None
+    tables: tuple[TableDiff, ...]
+    other_tensors: tuple[ArrayDiff, ...]
+    #: The keys of tensors that only describe their checkpoint, and so do not count.
+    set_aside: tuple[str, ...]
+    #: The bytes compared, on one side.
+    bytes: int
+    assumptions: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+@job
+def diff(
+    a: PathLike,
+    b: PathLike,
+    *,
+    atol: float | None = None,
+    rtol: float | None = None,
+    table_names: Sequence[str] = (),
+    table_ids: Sequence[int] = (),
+    tables_only: bool = False,
+    a_options: SourceOptions | None = None,
+    b_options: SourceOptions | None = None,
+    resources: Resources | None = None,
+) -> DiffReport:
+    """Compare two checkpoints, stores or snapshots. Differences are reported, not raised: see `DiffReport.equal`.
+
+    Values must have the same bits, unless `atol` or `rtol` is given. `table_ids` are positions in `a`.
+    """
+    tolerance = None if atol is None and rtol is None else Tolerance(atol or 0.0, rtol or 0.0)
+    limits = resources or Resources()
+    with ExitStack() as stack:
+        openers = _Opener("a", a, a_options, limits, stack), _Opener("b", b, b_options, limits, stack)
+        first, second = (opener.open() for opener in openers)
+        chosen = _chosen_names(first, second, table_names, table_ids)
+        first, second = openers[0].with_tables_of(first, second), openers[1].with_tables_of(second, first)
+        pairs = [pair for pair in _table_pairs(first, second) if not chosen or chosen.intersection(pair.names)]
+        notes = [note for pair in pairs for note in _check_pair(pair, first, second)]
+        slots = [[Match(*each, tolerance) for each in pair_slots(pair, first, second)] for pair in pairs]
+        keys = [] if tables_only else list(dict.fromkeys([*first.others, *second.others]))
+        unrelated, reworded = descriptions(first.catalog, second.catalog)
+        others = [Match(key, first.other(key), second.other(key), tolerance) for key in keys if key not in unrelated]
+        if not slots and not others:
+            raise RequestError(
+                "there is nothing to compare: no table was found on either side",
+                file=first.catalog.location,
+                remedy="name the tables with --a-table KEY, or leave out --tables-only",
+            )
+        size = compare([match for matches in (*slots, others) for match in matches], limits)
+    tables = tuple(map(_table_diff, pairs, slots))
+    results = (match.result() for match in others)
+    tensors = {each.name: each for each in results if each.status == "equal" or each.name not in reworded}
+    catalogs = first.catalog, second.catalog
+    return DiffReport(
+        a=str(first.catalog.location),
+        b=str(second.catalog.location),
+        a_format=first.catalog.format,
+        b_format=second.catalog.format,
+        equal={table.status for table in tables} | {tensor.status for tensor in tensors.values()} <= {"equal"},
+        atol=tolerance.atol if tolerance else None,
+        rtol=tolerance.rtol if tolerance else None,
+        tables=tables,
+        other_tensors=tuple(tensors.values()),
+        set_aside=tuple(key for key in keys if key not in tensors),
+        bytes=size,
+        assumptions=tuple(dict.fromkeys([*(note for each in catalogs for note in each.assumptions), *notes])),
+        warnings=(*dict.fromkeys(note for each in catalogs for note in each.warnings), *_mode_warnings(pairs)),
+    )
+
+
+@contextmanager
+def _speaking_of(side: str) -> Iterator[None]:
+    """Make errors name this side's options."""
+    try:
+        yield
+    except EmbedckptError as error:
+        for field in ("expected", "remedy"):
+            if text := getattr(error, field):
+                setattr(error, field, _SOURCE_OPTION.sub(f"--{side}-", text))
+        raise
+
+
+class _Opener:
+    def __init__(
+        self, side: str, path: PathLike, options: SourceOptions | None, resources: Resources, stack: ExitStack
+    ) -> None:
+        self._side = side
+        self._path = path
+        self._options = options or SourceOptions()
+        self._resources = resources
+        self._stack = stack.enter_context(ExitStack())
+
+    def open(self) -> Side:
+        self._stack.close()
+        with _speaking_of(self._side):
+            return Side(self._stack.enter_context(open_source(self._path, "diff", self._options, self._resources)))
+
+    def with_tables_of(self, side: Side, other: Side) -> Side:
+        """The side, opened anew if the other one knows some of its matrices to be tables."""
+        overlooked = overlooked_tables(side, other)
+        if not overlooked:
+            return side
+        guessed = [holding.keys[PARAMETERS] for holding in side.holdings.values() if not holding.named]
+        self._options = replace(self._options, tables=(*as_sequence(self._options.tables), *guessed, *overlooked))
+        return self.open()
+
+
+def _chosen_names(a: Side, b: Side, table_names: Sequence[str], table_ids: Sequence[int]) -> set[str]:
+    if not table_names and not table_ids:
+        return set()
+    tables = a.catalog.tables if table_ids else (*a.catalog.tables, *b.catalog.tables)
+    with _speaking_of("a"):
+        return {tables[number].name for number in select_tables(tables, table_names, table_ids, a.catalog.location)}
+
+
+def _table_pairs(a: Side, b: Side) -> Iterator[TablePair]:
+    for pair in pair_tables(a, b):
+        if pair.a and not pair.b and a.retract_guess(pair.a, b):
+            continue
+        if not (pair.b and not pair.a and b.retract_guess(pair.b, a)):
+            yield pair
+
+
+def _check_pair(pair: TablePair, a: Side, b: Side) -> Iterator[str]:
+    """Refuse tables that cannot be read by id, and say how the others are compared."""
+    sides = [(name, side, holding) for name, side, holding in (("a", a, pair.a), ("b", b, pair.b)) if holding]
+    partitions = [
+        binding.rows.shards if not holding.order_known and (binding := side.binding(holding)) else None
+        for _, side, holding in sides
+    ]
+    are_alike = len(set(partitions)) == 1 and len({holding.table.rows for _, _, holding in sides}) == 1
+    for name, side, holding in sides:
+        with _speaking_of(name):
+            if holding.problem:
+                raise holding.problem
+            if not holding.order_known and not are_alike:
+                raise unknown_order(side.catalog.location, holding.table.name, holding.keys.get(PARAMETERS))
+    if pair.a and pair.b and not pair.a.order_known:
+        yield "partitions that may be div or mod were compared as saved, so their ids are positions in that order"
+    if len(set(pair.names)) > 1:
+        yield f"A's table {quoted(pair.names[0])} is B's {quoted(pair.names[1])}: they have the same key"
+
+
+def _table_diff(pair: TablePair, matches: Sequence[Match]) -> TableDiff:
+    slots = tuple(match.result() for match in matches)
+    statuses = {slot.status for slot in slots}
+    status = statuses.pop() if len(statuses) == 1 else "different"
+    return TableDiff(pair.names[0], pair.b.table.name if pair.b else None, status, slots)
+
+
+def _mode_warnings(pairs: Sequence[TablePair]) -> Iterator[str]:
+    clashing = [
+        pair.names[0]
+        for pair in pairs
+        if {holding.table.hyperparameters.get(MULTIPLY_LINEAR) for holding in (pair.a, pair.b) if holding}
+        == {True, False}
+    ]
+    if clashing:
+        yield f"the sides disagree on {MULTIPLY_LINEAR} for {listed(clashing)}: equal linears mean different things"

@@ -1,0 +1,160 @@
+"""Which table, slot or tensor of one source stands for which of another. From metadata alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from embedckpt.common.buffers import borrow
+from embedckpt.common.dtypes import Array, numpy_dtype
+from embedckpt.conventions.blueprint import Binding
+from embedckpt.conventions.catalog import Catalog, Holding, Part, Source
+from embedckpt.conventions.checkpoint_source import CheckpointSource
+from embedckpt.conventions.discovery import could_be_table
+from embedckpt.conventions.tensorflow.object_graph import VALUE_SUFFIX
+from embedckpt.layout.optimizers import GRADIENT_ACCUMULATORS, NO_GRADIENT_PENDING, PARAMETERS
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """One side of a comparison: a slot, or another tensor."""
+
+    source: Source
+    part: Part
+    shape: tuple[int, ...]
+    #: The elements per row, where another tensor stands for a slot.
+    width: int = 1
+    #: Set for an absent slot that counts as being full of this value.
+    fill: float | None = None
+
+    @property
+    def ids(self) -> range:
+        return self.part.ids if self.width == 1 else range(self.shape[0])
+
+    def read(self, ids: range, role: str) -> Array:
+        values = borrow(role, (len(ids), self.part.dim * self.width), numpy_dtype(self.part.dtype))
+        if self.fill is not None:
+            values[...] = self.fill
+        elif self.width > 1:
+            self.source.read(self.part, range(ids[0] * self.width, (ids[-1] + 1) * self.width), values.reshape(-1, 1))
+        else:
+            self.source.read(self.part, ids, values)
+        return values
+
+
+class Side:
+    """A source's tables and other tensors, by name. Pairing takes out of `others` what stands for a slot."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.catalog = source.catalog
+        self.holdings = {holding.table.name: holding for holding in self.catalog.holdings}
+        self.others = {tensor.key: tensor for tensor in self.catalog.others}
+
+    def binding(self, holding: Holding) -> Binding | None:
+        """How the checkpoint that a table came from held it."""
+        return self.catalog.origin.tables.get(holding.table.name) if self.catalog.origin else None
+
+    def keys(self, holding: Holding, slot: str) -> list[str]:
+        """The keys under which another source may have this slot, and nothing else, as a tensor."""
+        name, binding = holding.table.name, self.binding(holding)
+        stack = binding.keys.get(slot) if binding and binding.rows.stride is not None else None
+        keys = [binding.keys.get(slot) if binding else None, holding.keys.get(slot), holding.table.keys.get(slot)]
+        keys += [name, name + VALUE_SUFFIX] if slot == PARAMETERS else []
+        return [key for key in keys if key and key != stack]
+
+    def slot(self, holding: Holding, slot: str) -> Operand:
+        return Operand(self.source, holding.part(slot), (holding.table.rows, holding.table.dim))
+
+    def other(self, key: str) -> Operand | None:
+        tensor = self.others.get(key)
+        return Operand(self.source, Part.of(tensor), tensor.shape) if tensor else None
+
+    def take_matrix(self, keys: Sequence[str]) -> Operand | None:
+        """The other tensor that has one of these keys, seen as rows."""
+        for key in keys:
+            if key in self.others and could_be_table(self.others[key]):
+                tensor = self.others.pop(key)
+                return Operand(self.source, Part.of(tensor), tensor.shape, width=tensor.shape[1])
+        return None
+
+    def retract_guess(self, holding: Holding, other: Side) -> bool:
+        """Make other tensors of what only looked like a table, if that is what they are on the other side."""
+        if holding.named or not isinstance(self.source, CheckpointSource):
+            return False
+        if holding.keys[PARAMETERS] not in other.others:
+            return False
+        self.others |= {key: self.source.blueprint.tensors[key] for key in holding.keys.values()}
+        return True
+
+
+@dataclass(frozen=True, slots=True)
+class TablePair:
+    a: Holding | None
+    b: Holding | None
+
+    @property
+    def names(self) -> list[str]:
+        return [holding.table.name for holding in (self.a, self.b) if holding]
+
+
+def pair_tables(a: Side, b: Side) -> list[TablePair]:
+    """By name, and then by the key of `parameters`. A's tables come first, in their order."""
+    left = {name: holding for name, holding in b.holdings.items() if name not in a.holdings}
+    by_key = {key: name for name, holding in left.items() for key in b.keys(holding, PARAMETERS)}
+    pairs = []
+    for name, holding in a.holdings.items():
+        renamed = next((by_key[key] for key in a.keys(holding, PARAMETERS) if by_key.get(key) in left), "")
+        pairs.append(TablePair(holding, b.holdings.get(name) or left.pop(renamed, None)))
+    return pairs + [TablePair(None, holding) for holding in left.values()]
+
+
+def overlooked_tables(side: Side, other: Side) -> list[str]:
+    """The keys of a checkpoint's matrices that nothing but the other side shows to be tables."""
+    if not isinstance(side.source, CheckpointSource):
+        return []
+    tensors = side.source.blueprint.tensors
+    matrices = {key for key, tensor in side.others.items() if key in tensors and could_be_table(tensor)}
+    lone = (pair.a for pair in pair_tables(other, side) if pair.a and not pair.b)
+    found = (next((key for key in other.keys(holding, PARAMETERS) if key in matrices), None) for holding in lone)
+    return list(filter(None, found))
+
+
+def pair_slots(pair: TablePair, a: Side, b: Side) -> Iterator[tuple[str, Operand | None, Operand | None]]:
+    for slot in dict.fromkeys(slot for holding in (pair.a, pair.b) if holding for slot in holding.dtypes):
+        yield slot, _slot_of(a, pair.a, slot, b, pair.b), _slot_of(b, pair.b, slot, a, pair.a)
+
+
+def _slot_of(side: Side, holding: Holding | None, slot: str, other: Side, theirs: Holding | None) -> Operand | None:
+    if holding and slot in holding.dtypes:
+        return side.slot(holding, slot)
+    assert theirs is not None
+    if theirs.ids.step == 1 and (matrix := side.take_matrix(other.keys(theirs, slot))):
+        return matrix
+    if holding and slot == GRADIENT_ACCUMULATORS:  # without that slot, no gradient is pending
+        as_if = replace(holding, dtypes={slot: theirs.dtypes[slot]})
+        return replace(side.slot(as_if, slot), fill=NO_GRADIENT_PENDING)
+    return None
+
+
+def descriptions(a: Catalog, b: Catalog) -> tuple[set[str], set[str]]:
+    """The keys of tensors that only describe a checkpoint: those not to compare, and those that need not agree.
+
+    Descriptions of two arrangements say nothing of each other. One that we wrote may word the same facts otherwise.
+    """
+    origins = [catalog.origin for catalog in (a, b) if catalog.origin]
+    keys = {key for origin in origins for key in origin.descriptive}
+    if _arrangement(a) != _arrangement(b):
+        return keys, set()
+    is_ours = any(binding.lineage for origin in origins for binding in origin.bindings)
+    return set(), keys if is_ours else set()
+
+
+def _arrangement(catalog: Catalog) -> object:
+    origin = catalog.origin
+    if origin is None:
+        return None
+    stacked = {binding.table.name: binding.rows for binding in origin.bindings if binding.rows.stride is not None}
+    tensors = {tensor.key: (tensor.shape, tensor.slices) for tensor in origin.contents.tensors}
+    present = {tensor.key for tensor in catalog.others}.intersection(origin.descriptive)
+    return origin.format, stacked, origin.placement.cores_per_device, tensors, present

@@ -6,14 +6,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from embedckpt.common.errors import EmbedckptError
-from embedckpt.conventions import jax, native, tensorflow
-from embedckpt.conventions.annotation import parse_annotation, with_annotation
+from embedckpt.conventions import jax, keras, native, tensorflow
+from embedckpt.conventions.annotation import Annotation, parse_annotation, with_annotation
 from embedckpt.conventions.blueprint import Blueprint
 from embedckpt.conventions.catalog import Catalog, Holding
 from embedckpt.conventions.discovery import Candidate, Discovery, Hints
 from embedckpt.conventions.matching import choose_tables
-from embedckpt.conventions.row_order import placement_of, with_row_order
+from embedckpt.conventions.physical import PHYSICAL, with_stacks
+from embedckpt.conventions.row_order import NAME_BASED, placement_of, with_row_order
+from embedckpt.conventions.tensorflow.object_based import SPARSECORE
 from embedckpt.formats.base import Reader, Tensor
+from embedckpt.layout.layout import Layout
 
 
 def describe(reader: Reader, hints: Hints) -> tuple[Blueprint, Catalog]:
@@ -29,15 +32,34 @@ def _discover(reader: Reader, tensors: Mapping[str, Tensor], hints: Hints) -> Di
         return tensorflow.discover(reader, tensors, hints)
     if reader.contents.format == "orbax":
         return jax.discover(reader, tensors, hints)
+    if keras.recognises(reader.contents):
+        return keras.discover(reader.contents, tensors, hints)
     return native.discover(tensors)
 
 
+def _with_stated_stacks(
+    found: Discovery, format: str, tensors: Mapping[str, Tensor], hints: Hints, annotation: Annotation | None
+) -> Discovery:
+    """Add the stacks that a checkpoint does not record: the source layout's, or those that we wrote it with."""
+    layout = None if annotation or hints.sharding == "none" else hints.layout
+    if annotation and any(binding.rows.stride is not None for binding in annotation.bindings):
+        tables = tuple(replace(binding.table, keys=binding.keys) for binding in annotation.bindings)
+        layout = Layout(tables, annotation.placement)
+    if layout is None or found.placement or format == "orbax" or found.convention == NAME_BASED:
+        return found
+    stacked = with_stacks(found, tensors, layout)
+    if stacked is found or found.convention in keras.FILE_CONVENTIONS:
+        return stacked
+    return replace(stacked, convention=SPARSECORE if format == "tf" else PHYSICAL)
+
+
 def _describe(reader: Reader, hints: Hints) -> tuple[Blueprint, Catalog]:
-    contents = reader.contents
+    contents = keras.with_true_dtypes(reader.contents) if keras.recognises(reader.contents) else reader.contents
     tensors = {tensor.key: tensor for tensor in contents.tensors}
     annotation = parse_annotation(contents.annotation) if contents.annotation else None
     is_native = annotation is not None and annotation.convention == native.NATIVE
     found = native.discover(tensors) if is_native else _discover(reader, tensors, hints)
+    found = _with_stated_stacks(found, contents.format, tensors, hints, annotation)
     if annotation:
         found = with_annotation(found, annotation, tensors)
     chosen = [

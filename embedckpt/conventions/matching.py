@@ -15,6 +15,7 @@ from embedckpt.conventions.discovery import (
     could_be_table,
     whole_table,
 )
+from embedckpt.conventions.keras import FILE_CONVENTIONS as KERAS_FILES
 from embedckpt.formats.base import Tensor
 from embedckpt.layout.agreement import agreed_table
 from embedckpt.layout.layout import Job
@@ -33,7 +34,7 @@ def choose_tables(found: Discovery, tensors: Mapping[str, Tensor], hints: Hints)
     for table in hints.named_tables:
         candidate = chosen.get(table.name) or pool.take(table)
         if candidate is not None:
-            chosen[table.name] = _held_to(table, candidate, tensors, job)
+            chosen[table.name] = _held_to(table, candidate, tensors, job, found.convention)
         elif hints.layout and table in hints.layout.tables:
             raise absent_table(table, tensors.values(), [other.name for other in found.candidates])
     rest = [pool.take_key(key) for key in dict.fromkeys(hints.tables) if not pool.is_taken(key)]
@@ -114,7 +115,9 @@ class _Pool:
         return whole_table(key, tensor, {}, "possible", "")
 
 
-def _held_to(table: Table, candidate: Candidate, tensors: Mapping[str, Tensor], job: Job | None) -> Candidate:
+def _held_to(
+    table: Table, candidate: Candidate, tensors: Mapping[str, Tensor], job: Job | None, convention: str
+) -> Candidate:
     """The candidate as this table of a layout, with a `problem` if it does not fit."""
     keys, problem, optimizer_known = dict(candidate.binding.keys), candidate.problem, candidate.optimizer_known
     given = {slot: key for slot, key in table.keys.items() if slot != PARAMETERS and key in tensors}
@@ -122,9 +125,11 @@ def _held_to(table: Table, candidate: Candidate, tensors: Mapping[str, Tensor], 
         keys = {slot: key for slot, key in keys.items() if key not in given.values()} | given
         optimizer_known = False
     if table.keys and given.keys() >= set(table.slots[1:]) and isinstance(problem, AmbiguousSlotsError):
-        problem = None
+        # Keys say where the slots are, not what they are. They can also say that the table has none.
+        problem, optimizer_known = None, candidate.optimizer_known and bool(given)
     if PARAMETERS not in keys:
         raise RequestError(f"table {quoted(table.name)} has one tensor as two slots", tensor=candidate.key)
+    problem = _mistaken_momentum(table, candidate, convention) or problem
     try:
         agreed = agreed_table(table, candidate.binding.table, keys, optimizer_known, job)
     except RequestError as error:
@@ -133,6 +138,28 @@ def _held_to(table: Table, candidate: Candidate, tensors: Mapping[str, Tensor], 
     reason = candidate.reason if candidate.evidence == "declared" else "the layout names it"
     by_name = candidate.found_by_name and candidate.name == table.name and keys == candidate.binding.keys
     return Candidate(replace(candidate.binding, table=agreed, keys=keys), "declared", reason, True, by_name, problem)
+
+
+def _mistaken_momentum(table: Table, candidate: Candidate, convention: str) -> RequestError | None:
+    """No layout, whatever its keys, can turn Keras SGD's velocity into `momenta`, or those into a velocity."""
+    found = candidate.binding.table
+    if table.slots[1:] == ("momenta",) and (found.optimizer == "keras_sgd" or convention in KERAS_FILES):
+        fact, remedy = (
+            "Keras, which has no such optimizer",
+            'for its SGD, use optimizer = "keras_sgd" and slot `velocity`',
+        )
+    elif table.optimizer == "keras_sgd" and found.slots[1:] == ("momenta",):
+        fact, remedy = "momenta", 'use optimizer = "momentum"'
+    else:
+        return None
+    return RequestError(
+        f"table {quoted(table.name)} was trained with another optimizer than its layout says: "
+        "the velocity of Keras's SGD is -learning_rate times `momenta`, and neither can stand for the other",
+        tensor=candidate.key,
+        expected=table.optimizer,
+        found=fact,
+        remedy=remedy,
+    )
 
 
 def _checked(candidate: Candidate, tensors: Mapping[str, Tensor]) -> Candidate:

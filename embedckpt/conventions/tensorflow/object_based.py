@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
-from embedckpt.conventions.discovery import Discovery, Hints, could_be_table, qualified, whole_table
+from embedckpt.conventions.discovery import Discovery, Hints, qualified, whole_table
+from embedckpt.conventions.tensorflow.keras_objects import discover_variables
 from embedckpt.conventions.tensorflow.mid_level import find_embeddings
-from embedckpt.conventions.tensorflow.object_graph import OBJECT_GRAPH_KEY, VALUE_SUFFIX, ObjectGraph
+from embedckpt.conventions.tensorflow.object_graph import OBJECT_GRAPH_KEY, ObjectGraph
 from embedckpt.conventions.tensorflow.sparsecore import discover_stacks
 from embedckpt.formats.base import Reader, Tensor, read_whole
 from embedckpt.layout.optimizers import PARAMETERS
@@ -32,11 +34,11 @@ def discover(reader: Reader, tensors: Mapping[str, Tensor], hints: Hints) -> Dis
         slots = {slot: key for slot, key in keys.items() if slot != PARAMETERS}
         candidates.append(whole_table(name, tensors[keys[PARAMETERS]], slots, "declared", "a TPUEmbedding holds it"))
         taken.update(keys.values())
-    candidates += [
-        whole_table(key.removesuffix(VALUE_SUFFIX), tensor, {}, "possible", "")
-        for key, tensor in tensors.items()
-        if key not in taken and could_be_table(tensor) and key != VALUE_SUFFIX
-    ]
+    variables, warnings = discover_variables(graph, tensors, taken, hints)
+    if embeddings:
+        # Beside a TPUEmbedding, a Keras layer is part of the dense model and must stay where that looks for it.
+        variables = [replace(variable, evidence="possible") for variable in variables]
+    candidates += variables
     layouts = [embedding.layouts_key for embedding in embeddings if embedding.layouts_key]
     convention = SPARSECORE if placement else MID_LEVEL if embeddings else OBJECT_BASED
-    return Discovery(convention, tuple(candidates), placement, (OBJECT_GRAPH_KEY, *layouts))
+    return Discovery(convention, tuple(candidates), placement, (OBJECT_GRAPH_KEY, *layouts), warnings=warnings)

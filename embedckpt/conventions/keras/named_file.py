@@ -1,0 +1,70 @@
+"""Old `.h5` files, in which every weight and slot is saved under its own name."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from embedckpt.common.records import parse_json
+from embedckpt.conventions.discovery import Discovery, Hints, could_be_table
+from embedckpt.conventions.keras.named_slots import Named, states_by_name
+from embedckpt.conventions.keras.optimizers import KerasOptimizer
+from embedckpt.conventions.keras.variables import candidates_of, leftover_warnings, named_variable
+from embedckpt.formats.base import Contents, Tensor
+
+NAMED = "keras-h5"
+
+_MODEL = "model_weights"
+_OPTIMIZER = "optimizer_weights/"
+
+
+def recognises(contents: Contents) -> bool:
+    groups = contents.attributes.get("groups", {})
+    return any(_lists(groups.get(path, {}), "layer_names") for path in ("", _MODEL))
+
+
+def _lists(attributes: Mapping[str, Any], name: str) -> bool:
+    return name in attributes or f"{name}0" in attributes  # a long list is cut into numbered pieces
+
+
+def model_config(contents: Contents) -> Any:
+    return contents.attributes["groups"][""].get("model_config")
+
+
+def discover(contents: Contents, tensors: Mapping[str, Tensor], hints: Hints) -> Discovery:
+    groups = contents.attributes["groups"]
+    weights: list[Named] = []
+    slots: list[Named] = []
+    variables = []
+    for key, tensor in tensors.items():
+        if not could_be_table(tensor):
+            continue
+        if key.startswith(_OPTIMIZER):
+            slots.append((tensor, _own_name(key, _OPTIMIZER)))
+            continue
+        folders = (key[: match.end()] for match in re.finditer("/", key))
+        layer = next((folder for folder in folders if _lists(groups.get(folder[:-1], {}), "weight_names")), "")
+        weights.append((tensor, _own_name(key, layer)))
+        variables.append(named_variable(tensor, _with_layer(weights[-1][1], layer), key))
+    states = states_by_name(weights, [(_optimizer(groups[""].get("training_config")), slots)])
+    candidates = candidates_of(variables, states)
+    return Discovery(NAMED, tuple(candidates), warnings=leftover_warnings(candidates, states, hints))
+
+
+def _own_name(key: str, folder: str) -> str:
+    return key.removeprefix(folder).removesuffix(":0")
+
+
+def _with_layer(name: str, folder: str) -> str:
+    """A weight's name with the model's layer in front, where it does not have that already."""
+    layer = folder.removeprefix(f"{_MODEL}/")
+    return name if f"/{layer}" in f"/{name}" else layer + name
+
+
+def _optimizer(training_config: object) -> KerasOptimizer:
+    try:
+        config = parse_json(training_config) if isinstance(training_config, str) else None
+    except ValueError:
+        config = None  # the slots' names may still tell
+    return KerasOptimizer.configured(config.get("optimizer_config") if isinstance(config, dict) else None)

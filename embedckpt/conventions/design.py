@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import replace
 
 from embedckpt.common.errors import RequestError, quoted
-from embedckpt.conventions import native, tensorflow
+from embedckpt.conventions import jax, native, tensorflow
 from embedckpt.conventions.annotation import annotated
 from embedckpt.conventions.blueprint import Blueprint
 from embedckpt.conventions.request import Design, Request
@@ -18,8 +18,11 @@ def design_output(request: Request) -> Design:
     cargo = request.cargo
     if request.format in SINGLE_FILE or cargo.shard is not None:
         design = native.design(request)
+        design = jax.as_leaves(design) if request.format == "orbax" else design
     elif request.origin and _is_unchanged(request, request.origin):
         design = Design(_with_tables_of(request, request.origin))
+    elif request.format == "orbax":
+        design = jax.design(request)
     else:
         design = tensorflow.design(request)
     return _finished(request, design)

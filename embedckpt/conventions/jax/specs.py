@@ -75,7 +75,7 @@ def check_geometry(layout: Layout) -> None:
             padded = round_up(rows[member.table], ALIGNMENT * shards)
             if (member.padded_rows, member.offset) != (padded, end):
                 raise RequestError(
-                    f"table {quoted(member.table)} is not placed as {rows[member.table]:,} rows on {shards:,} cores are",
+                    f"table {quoted(member.table)} is misplaced for {rows[member.table]:,} rows on {shards:,} cores",
                     expected=f"{padded:,} padded rows at offset {end:,}",
                     found=f"{member.padded_rows:,} at offset {member.offset:,}",
                 )

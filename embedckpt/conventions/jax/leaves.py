@@ -1,0 +1,77 @@
+"""The leaves of an output: the other tensors where they were, and the tables' where a design puts them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from embedckpt.conventions.jax.variables import SLOT, Variable
+from embedckpt.conventions.request import Request
+from embedckpt.formats.base import Contents, Tensor
+from embedckpt.formats.orbax import tree
+from embedckpt.formats.orbax.records import FORMAT, Leaf, Path, restored, stored
+
+DEFAULT_ITEM = "default"
+#: Another framework's tensors get an item of their own, so that a model's item has just the model's leaves.
+OTHERS_ITEM = "other_tensors"
+
+
+class Leaves:
+    """`needs_items` is set if there will be a new item, for which a bare checkpoint has no room."""
+
+    def __init__(self, request: Request, needs_items: bool) -> None:
+        origin, carried = request.origin, request.carried()
+        self._saved = origin.tensors if origin else {}
+        self._contents = Contents(FORMAT, (), request.cargo.step, origin.contents.attributes if origin else {})
+        self._tensors: list[Tensor] = []
+        self._empty: list[tuple[str, Path]] = []
+        #: See `Blueprint.aliases`.
+        self.aliases: dict[str, Tensor] = {}
+        saved_keys = origin.saved_keys if origin else {}
+        self.has_foreign = any(tensor.key not in saved_keys for tensor in carried)
+        attributes = tree.attributes_of(self._contents)
+        self.is_bare = attributes.flavour == "bare" and not needs_items and not self.has_foreign
+        self.default_item = "" if self.is_bare else "state" if attributes.flavour == "v1" else DEFAULT_ITEM
+        if origin and not carried and origin.others.keys() - set(origin.descriptive):
+            attributes = replace(attributes, constants=())  # they are left out with the other tensors
+        flavour = "manager" if attributes.flavour == "bare" and not self.is_bare else attributes.flavour
+        self._contents = tree.with_attributes(self._contents, replace(attributes, flavour=flavour))
+        for tensor in carried:
+            self._carry(tensor, self._saved.get(saved_keys.get(tensor.key, "")))
+
+    def _carry(self, tensor: Tensor, saved: Tensor | None) -> None:
+        if saved and saved.dtype == "file":
+            self._tensors.append(replace(tensor, key=saved.key))
+        else:
+            item, path = self.former_place(saved.key) if saved else (OTHERS_ITEM, (tensor.key,))
+            dtype, shape = (tensor.dtype, tensor.shape) if tensor.encoded_size is None else ("uint8", (tensor.size,))
+            self.add(item, path, dtype, shape)
+        if self._tensors[-1].key != tensor.key:
+            self.aliases[self._tensors[-1].key] = tensor
+
+    def former_place(self, key: str) -> tuple[str, Path]:
+        """The item and the path of one of the origin's leaves."""
+        tensor = self._saved[key]
+        return tree.item_of(tensor) or "", tree.path_of(tensor) or (key,)
+
+    def add(self, item: str, path: Path, dtype: str, shape: tuple[int, ...], like: str | None = None) -> str:
+        """Returns the key. A leaf keeps what the origin says of it; a new one has the type of the leaf `like`."""
+        tensor = tree.leaf(item or self.default_item, path, dtype, shape)
+        same = self._saved.get(tree.leaf(item, path, dtype, shape).key)
+        model = same or self._saved.get(like or "")
+        if leaf := model and restored(Leaf, model.details):
+            leaf = leaf if same else Leaf(item, path, leaf.value_type)
+            tensor = replace(tensor, details=stored(replace(leaf, item=item or self.default_item, path=path)))
+        self._tensors.append(tensor)
+        return tensor.key
+
+    def forget_slots(self, variables: Iterable[Variable]) -> None:
+        """Remove the empty `slot` of variables that are about to be written anew, or left out."""
+        places = [(each.layer.item, (*each.layer.path, each.name, SLOT)) for each in variables]
+        self._contents = tree.without_empty_leaves(self._contents, places)
+
+    def add_empty(self, item: str, path: Path) -> None:
+        self._empty.append((item, path))
+
+    def contents(self) -> Contents:
+        return tree.with_empty_leaves(replace(self._contents, tensors=tuple(self._tensors)), self._empty)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 
 from embedckpt.common.buffers import borrow
 from embedckpt.common.dtypes import Array, numpy_dtype
 from embedckpt.common.ranges import as_slice, split
-from embedckpt.conventions.blueprint import Binding
+from embedckpt.conventions.blueprint import Binding, Blueprint
 from embedckpt.conventions.catalog import Part
 from embedckpt.conventions.checkpoint_source import STAGING_SIZE, tensor_runs
 from embedckpt.conventions.request import Design
@@ -44,28 +45,35 @@ class CheckpointTarget:
     def publish(self) -> None:
         """Write all that comes from no source, then publish."""
         for key, data in self._design.generated.items():
-            self._writer.write(key, 0, np.frombuffer(data, np.uint8))
-        stacked: defaultdict[tuple[str, str], list[Binding]] = defaultdict(list)
-        for binding in self._blueprint.bindings:
-            if binding.rows.stride is not None:
-                for slot, key in binding.keys.items():
-                    stacked[key, slot].append(binding)
-        for (key, slot), members in stacked.items():
-            self._pad(self._blueprint.tensors[key], slot, sorted(members, key=lambda member: member.rows.offset))
+            self._writer.write(key, 0, np.frombuffer(data, numpy_dtype(self._blueprint.tensors[key].dtype)))
+        for binding, slot, gaps in stack_gaps(self._blueprint):
+            self._pad(self._blueprint.tensors[binding.keys[slot]], gaps, binding.table.initial_value(slot))
         self._writer.publish()
 
-    def _pad(self, tensor: Tensor, slot: str, members: list[Binding]) -> None:
-        """Fill the rows of a stack that belong to no id with the slot's initial value."""
+    def _pad(self, tensor: Tensor, gaps: list[range], value: float) -> None:
         width, dtype = tensor.shape[-1], numpy_dtype(tensor.dtype)
         most = max(STAGING_SIZE // (width * dtype.itemsize), 1)
-        stride = members[0].rows.stride or 0
-        ends = [member.rows.offset for member in members[1:]] + [stride]
-        for member, end in zip(members, ends, strict=True):
-            padding = np.full((min(most, stride), width), member.table.initial_value(slot), dtype)
+        padding = np.full((min(most, max(map(len, gaps), default=0)), width), value, dtype)
+        for rows in (piece for gap in gaps for piece in split(gap, most)):
+            self._writer.write(tensor.key, rows.start * width, padding[: len(rows)])
+
+
+def stack_gaps(blueprint: Blueprint) -> Iterator[tuple[Binding, str, list[range]]]:
+    """The rows of each stack that belong to no id, ascending, with the table and the slot that they pad."""
+    stacked: defaultdict[str, list[tuple[Binding, str]]] = defaultdict(list)
+    for binding in sorted(blueprint.bindings, key=lambda binding: binding.rows.offset):
+        if binding.rows.stride is not None:
+            for slot, key in binding.keys.items():
+                stacked[key].append((binding, slot))
+    for members in stacked.values():
+        first = members[0][0]
+        stride = first.rows.stride or 0
+        ends = [member.rows.offset for member, _ in members[1:]] + [stride]
+        for (member, slot), end in zip(members, ends, strict=True):
+            gaps = []
             for shard in range(member.rows.shards):
                 start = member.rows.shard_start(shard)
-                gaps = [range(start + len(member.rows.shard_ids(shard)), shard * stride + end)]
-                if member is members[0]:
+                if member is first:
                     gaps.append(range(shard * stride, start))
-                for rows in (piece for gap in gaps for piece in split(gap, most)):
-                    self._writer.write(tensor.key, rows.start * width, padding[: len(rows)])
+                gaps.append(range(start + len(member.rows.shard_ids(shard)), shard * stride + end))
+            yield member, slot, [gap for gap in gaps if gap]

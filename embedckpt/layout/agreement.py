@@ -9,7 +9,7 @@ from dataclasses import replace
 from embedckpt.common.errors import RequestError, listed, quoted
 from embedckpt.layout.hyperparameters import MULTIPLY_LINEAR
 from embedckpt.layout.layout import Job, Layout
-from embedckpt.layout.optimizers import GRADIENT_ACCUMULATORS
+from embedckpt.layout.optimizers import CUSTOM, GRADIENT_ACCUMULATORS
 from embedckpt.layout.table import Table
 
 _FLOAT32_ROUNDING = 2.0**-23
@@ -54,6 +54,9 @@ def agreed_table(wanted: Table, found: Table, slots: Collection[str], optimizer_
             found=f"{found.rows:,} x {found.dim:,}",
             remedy="correct the layout, or use the checkpoint that it describes",
         )
+    if wanted.optimizer == CUSTOM and not wanted.custom_slots and not optimizer_known:
+        # An EmbeddingSpecProto lists no slots of an optimizer that it does not name.
+        wanted = replace(wanted, optimizer=found.optimizer, custom_slots=found.custom_slots)
     check_slots(wanted, slots)
     if wanted.optimizer != found.optimizer:
         if optimizer_known:

@@ -38,6 +38,12 @@ def source(side: str | None = None) -> Decorator:
 
     def decorate(command: Command) -> Command:
         @click.option(f"--{short}step", f"{name}_step", type=int, metavar="N", help="Take this step, not the latest.")
+        @click.option(
+            f"--{short}snapshot",
+            f"{name}_snapshot",
+            metavar="ID",
+            help="In a backup repository: this snapshot, or the newest of this series.",
+        )
         @click.option(f"--{long}layout", f"{name}_layout", metavar="FILE", help="A layout that describes the source.")
         @click.option(
             f"--{long}sharding",
@@ -51,7 +57,8 @@ def source(side: str | None = None) -> Decorator:
         @click.option(f"--{short}allow-mixed", f"{name}_allow_mixed", is_flag=True, help=ALLOW_MIXED_HELP)
         @functools.wraps(command)
         def gather(**rest: Any) -> int:
-            fields = {key: rest.pop(f"{name}_{key}") for key in ("step", "layout", "sharding", "tables", "allow_mixed")}
+            keys = ("step", "snapshot", "layout", "sharding", "tables", "allow_mixed")
+            fields = {key: rest.pop(f"{name}_{key}") for key in keys}
             return command(**{f"{name}_options": embedckpt.SourceOptions(**fields)}, **rest)
 
         return gather

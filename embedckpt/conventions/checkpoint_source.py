@@ -31,6 +31,11 @@ class CheckpointSource:
         self._reader = reader
         self.blueprint, self.catalog = describe(reader, hints)
 
+    @property
+    def reader(self) -> Reader:
+        """The tensors as they were saved."""
+        return self._reader
+
     def files(self) -> list[Location]:
         return self._reader.files()
 

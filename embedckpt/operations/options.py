@@ -14,10 +14,12 @@ from embedckpt.transfer.budget import Budget
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SourceOptions:
-    """How to read a checkpoint or a store. Most matter only for checkpoints that do not describe themselves."""
+    """How to read a source. Most matter only for checkpoints that do not describe themselves."""
 
     #: The step to take from a folder of steps. The default is the latest complete one.
     step: int | None = None
+    #: The snapshot to take from a backup repository: its id, the start of that, or a series' name for its newest.
+    snapshot: str | None = None
     #: A layout file that describes the checkpoint.
     layout: PathLike | None = None
     #: "div" or "mod" for the partitions of a name-based TensorFlow checkpoint; "none" for rows in id order.

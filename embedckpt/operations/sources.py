@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 
+from embedckpt.backup.repository import Repository, is_repository
+from embedckpt.backup.snapshots import Shelf
+from embedckpt.backup.source import open_snapshot
 from embedckpt.common.errors import RequestError, quoted
 from embedckpt.conventions.catalog import Source
 from embedckpt.conventions.checkpoint_source import CheckpointSource
@@ -51,9 +54,14 @@ def hints_of(
 def open_source(
     path: PathLike, job: str, options: SourceOptions, resources: Resources, hints: Hints | None = None
 ) -> Iterator[Source]:
-    """Open a checkpoint or a store. `job` names the command to whoever finds a store in use."""
+    """Open a checkpoint, a store or a snapshot. `job` names the command to whoever finds the place in use."""
     location = Location.parse(path)
-    if is_store(location):
+    if options.snapshot is not None or is_repository(location):
+        repository = Repository(location)
+        with repository.reading(job) as listing:
+            entry = repository.choose(listing, None, options.snapshot, options.step)
+            yield open_snapshot(Shelf(location).open(entry), hints or hints_of(options))
+    elif is_store(location):
         with reading(location, job) as manifest:
             source = StoreSource(location, manifest, allow_mixed=options.allow_mixed)
             if options.step not in (None, source.catalog.step):

@@ -16,6 +16,7 @@ from embedckpt.formats.hdf5.datasets import Dataset, examine
 from embedckpt.formats.hdf5.decoding import Decoder, needs_scratch
 from embedckpt.formats.hdf5.heaps import HeapCheckingStream
 from embedckpt.formats.hdf5.tree import Tree
+from embedckpt.formats.single_file.places import plain_places
 from embedckpt.formats.single_file.reading import StoredReader, digest
 from embedckpt.formats.single_file.shard_index import broken_promise
 from embedckpt.formats.single_file.unpacked import space_needed
@@ -75,6 +76,9 @@ class Hdf5Reader(StoredReader):
             if dataset.offset is not None:
                 place = whole_box(tensor), file, dataset.offset, tensor.nbytes
                 self._in_place[key] = Tiling(tensor, [Extent(key, *place, big_endian=dataset.big_endian)])
+
+    def places(self) -> dict[str, tuple[Location, int]]:
+        return plain_places(self._in_place)
 
     def _read_stored(self, key: str, start: int, out: Array) -> None:
         self._has_read = True

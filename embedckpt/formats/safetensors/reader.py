@@ -8,6 +8,7 @@ from embedckpt.formats.base import MAX_HEADER_SIZE
 from embedckpt.formats.extents import Extent, ExtentReader, Tiling, whole_box
 from embedckpt.formats.safetensors import header
 from embedckpt.formats.single_file import description, shard_index
+from embedckpt.formats.single_file.places import plain_places
 from embedckpt.formats.single_file.reading import StoredReader, digest, head, open_input
 from embedckpt.storage.files import InputFile, Readable
 from embedckpt.storage.location import Location
@@ -75,6 +76,9 @@ class SafetensorsReader(StoredReader):
             self._descriptions.append(description.parse(text, file, checksum=True))
         listing = [(tensor.key, tensor.dtype, tensor.shape) for tensor in found.tensors]
         return digest(listing, found.offsets, found.metadata, file.stamp)
+
+    def places(self) -> dict[str, tuple[Location, int]]:
+        return plain_places(self._tilings)
 
     def _read_stored(self, key: str, start: int, out: Array) -> None:
         self._reader.read(self._tilings[key], start, out)

@@ -98,6 +98,10 @@ class StoredReader(ABC):
     def files(self) -> list[Location]:
         return list(self._files)
 
+    def places(self) -> dict[str, tuple[Location, int]]:
+        """The file and the offset of tensors that are known to lie there as plain little-endian bytes."""
+        return {}
+
     def read(self, key: str, start: int, out: Array) -> None:
         if out.size:
             self._read_stored(key, *stored_window(self._stored[key], start, out))

@@ -1,0 +1,106 @@
+"""Putting a snapshot's pieces together again as tensors and files."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from embedckpt.backup.chains import Chain
+from embedckpt.backup.files import kept_bytes
+from embedckpt.backup.snapshots import Snapshot
+from embedckpt.backup.source import read_into
+from embedckpt.backup.spans import Spans
+from embedckpt.backup.windows import Task, Workers, window_of
+from embedckpt.common.buffers import borrow
+from embedckpt.common.dtypes import Array, as_bytes, numpy_dtype
+from embedckpt.common.ranges import as_slice
+from embedckpt.conventions.blueprint import Binding, Blueprint
+from embedckpt.conventions.catalog import Part
+from embedckpt.conventions.checkpoint_target import CheckpointTarget, stack_gaps
+from embedckpt.conventions.request import Design
+from embedckpt.formats.base import Tensor, Writer
+from embedckpt.storage.files import OutputFile
+from embedckpt.storage.location import Location
+
+
+def tensor_tasks(snapshot: Snapshot, blueprint: Blueprint, writer: Writer, workers: Workers) -> list[Task]:
+    """The tasks that write every element of a checkpoint's tensors, padding included."""
+    target, tasks = CheckpointTarget(writer, Design(blueprint)), []
+    for binding in blueprint.bindings:
+        name = binding.table.name
+        for slot in filter(partial(snapshot.has, "slot", name), binding.keys):
+            chain = snapshot.named("slot", name, slot)
+            columns = snapshot.named("columns", name, slot) if snapshot.has("columns", name, slot) else None
+            rows = workers.rows(chain.piece.row_bytes + (columns.piece.row_bytes if columns else 0))
+            tasks.append(Task(chain.piece, partial(_write_slot, target, binding, chain, columns), rows))
+    for binding, slot, gaps in stack_gaps(blueprint):
+        if gaps:
+            chain = snapshot.named("gaps", binding.table.name, slot)
+            tasks.append(Task(chain.piece, partial(_write_gaps, writer, binding.keys[slot], chain, Spans(gaps))))
+    for tensor in blueprint.others.values():
+        if tensor.nbytes:
+            chain = snapshot.named("tensor", None, tensor.key)
+            tasks.append(Task(chain.piece, partial(_write_tensor, writer, tensor, chain)))
+    return tasks
+
+
+def _write_slot(target: CheckpointTarget, binding: Binding, chain: Chain, columns: Chain | None, rows: range) -> None:
+    piece = chain.piece
+    if columns:
+        values = borrow("window", (len(rows), piece.dim + columns.piece.dim), numpy_dtype(piece.dtype))
+        read_into(chain, rows, values[:, : piece.dim])
+        read_into(columns, rows, values[:, piece.dim :])
+    else:
+        values = window_of(piece, chain.read, rows)
+    part = Part(piece.table, piece.name, binding.ids, values.shape[1], piece.dtype)
+    target.write(part, binding.ids[as_slice(rows)], values)
+
+
+def _write_gaps(writer: Writer, key: str, chain: Chain, spans: Spans, numbers: range) -> None:
+    values = window_of(chain.piece, chain.read, numbers)
+    for rows, where in spans.at(numbers):
+        writer.write(key, rows.start * chain.piece.dim, values[where])
+
+
+def _write_tensor(writer: Writer, tensor: Tensor, chain: Chain, rows: range) -> None:
+    offset, dtype = rows.start * chain.piece.dim, numpy_dtype(tensor.dtype)
+    data = as_bytes(window_of(chain.piece, chain.read, rows))[: tensor.nbytes - offset]
+    writer.write(tensor.key, offset // dtype.itemsize, data.view(dtype))
+
+
+class KeptFiles:
+    """A snapshot's files, made in a folder. As a `formats.base.Writer`, it puts tensors into their holes."""
+
+    def __init__(self, snapshot: Snapshot, folder: Location) -> None:
+        self._snapshot = snapshot
+        self._files = {}
+        self._holes: dict[str, tuple[OutputFile, int]] = {}
+        for path in snapshot.form.empty_folders:
+            (folder / path).make_folder()
+        for kept in snapshot.form.files:
+            (folder / kept.path).parent.make_folder()
+            file = self._files[kept.path] = OutputFile(folder / kept.path, kept.size)
+            self._holes |= {key: (file, offset) for key, offset in kept.holes.items()}
+
+    def write(self, key: str, start: int, values: Array) -> None:
+        if key in self._holes:  # any other is among the kept bytes
+            file, offset = self._holes[key]
+            file.write_at(offset + start * values.itemsize, as_bytes(values))
+
+    def publish(self) -> None:
+        """Whoever made the folder publishes it."""
+
+    def fill(self, workers: Workers) -> None:
+        """Write all but the holes."""
+        form, tasks = self._snapshot.form, []
+        tensors = form.checkpoint.blueprint.tensors if form.checkpoint else {}
+        for kept in form.files:
+            if spans := kept_bytes(kept, tensors):
+                chain = self._snapshot.named("file", None, kept.path)
+                tasks.append(Task(chain.piece, partial(_write_file, self._files[kept.path], chain, spans)))
+        workers.run(tasks)
+
+
+def _write_file(file: OutputFile, chain: Chain, spans: Spans, rows: range) -> None:
+    data, dim = as_bytes(window_of(chain.piece, chain.read, rows)), chain.piece.dim
+    for span, where in spans.at(range(rows.start * dim, rows.stop * dim)):
+        file.write_at(span.start, data[where])

@@ -1,0 +1,226 @@
+"""Any source as a snapshot sees it: a form, and pieces that can be read by rows."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from embedckpt.backup.chains import RowReader
+from embedckpt.backup.files import Pinned, holes_of, kept_bytes, package_of, relative
+from embedckpt.backup.records import CheckpointForm, Form, KeptFile, Piece, StoreForm
+from embedckpt.backup.snapshots import Snapshot
+from embedckpt.backup.spans import Spans
+from embedckpt.common.buffers import borrow
+from embedckpt.common.dtypes import Array, as_bytes, numpy_dtype
+from embedckpt.common.errors import DamagedDataError, listed
+from embedckpt.common.ranges import as_slice, ceil_div, split
+from embedckpt.common.sizes import KIB, MIB, format_size
+from embedckpt.conventions.blueprint import Binding, Blueprint
+from embedckpt.conventions.catalog import Part, Source
+from embedckpt.conventions.checkpoint_source import STAGING_SIZE, CheckpointSource, tensor_runs
+from embedckpt.conventions.checkpoint_target import stack_gaps
+from embedckpt.conventions.discovery import Hints
+from embedckpt.formats.base import Reader, Tensor
+from embedckpt.storage.files import InputFile
+from embedckpt.storage.location import Location
+from embedckpt.store.inventory import inventory
+from embedckpt.store.manifest import Manifest
+from embedckpt.store.source import StoreSource
+
+# Bytes that have no rows of their own, or none of a useful size, are compared in rows of this size.
+_BLOCK_SIZE = 4 * KIB
+_OWN_ROW_SIZES = range(16, 64 * KIB + 1)
+
+
+@dataclass(slots=True)
+class Capture:
+    form: Form
+    #: The files and folders that it reads.
+    locations: list[Location]
+    pieces: dict[Piece, RowReader] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    #: Raises if the source is no longer what it was when it was opened.
+    check_unchanged: Callable[[], None] = lambda: None
+    #: The tensor that a piece comes from, and who wants to know the order in which tensors will be read.
+    keys: dict[Piece, str] = field(default_factory=dict)
+    expect: Callable[[Sequence[str]], None] | None = None
+
+    def schedule(self, pieces: Iterable[Piece]) -> list[Piece]:
+        """Finish each tensor before the next, so that a compressed one is decoded once."""
+        ordered = sorted(pieces, key=lambda piece: self.keys.get(piece, ""))
+        if self.expect:
+            self.expect([self.keys[piece] for piece in ordered if piece in self.keys])
+        return ordered
+
+    def add(self, piece: Piece, read: RowReader, key: str | None = None) -> None:
+        if piece.nbytes:
+            self.pieces[piece] = read
+            self.keys |= {} if key is None else {piece: key}
+
+    def add_slot(self, source: Source, part: Part, key: str | None = None) -> None:
+        piece = Piece("slot", part.table, part.name, len(part.ids), part.dim, part.dtype)
+        self.add(piece, lambda rows, out: source.read(part, part.ids[as_slice(rows)], out), key)
+
+    def add_tensor(self, tensor: Tensor, read: Callable[[int, Array], None]) -> None:
+        """`read` gives elements from a position on. A matrix keeps its rows: it may be a table that nobody named."""
+        if not tensor.nbytes:
+            return
+        dtype = numpy_dtype(tensor.dtype)
+        dim = math.prod(tensor.shape[1:]) * dtype.itemsize
+        if tensor.encoded_size is not None or dim not in _OWN_ROW_SIZES:
+            dim = min(max(_BLOCK_SIZE // dtype.itemsize, 1) * dtype.itemsize, tensor.nbytes)
+
+        def read_rows(rows: range, out: Array) -> None:
+            data, size = as_bytes(out), tensor.nbytes - rows.start * dim
+            read(rows.start * dim // dtype.itemsize, data[:size].view(dtype))
+            data[size:] = 0
+
+        self.add(Piece("tensor", None, tensor.key, ceil_div(tensor.nbytes, dim), dim, "uint8"), read_rows, tensor.key)
+
+    def add_file(self, path: str, file: InputFile, kept: Spans) -> None:
+        dim = min(_BLOCK_SIZE, len(kept)) or 1
+
+        def read_rows(rows: range, out: Array) -> None:
+            data = as_bytes(out)
+            for span, where in kept.at(range(rows.start * dim, rows.stop * dim)):
+                file.read_into(span.start, data[where])
+            data[len(kept) - rows.start * dim :] = 0
+
+        self.add(Piece("file", None, path, ceil_div(len(kept), dim), dim, "uint8"), read_rows)
+
+
+def capture_snapshot(snapshot: Snapshot) -> Capture:
+    pieces: dict[Piece, RowReader] = {piece: snapshot.chain(piece).read for piece in snapshot.pieces}
+    return Capture(snapshot.form, [snapshot.repository], pieces)
+
+
+def capture_store(source: StoreSource) -> Capture:
+    """One revision, which later commits leave alone. Accumulators and `--once` keys are kept as files."""
+    catalog, manifest, store = source.catalog, source.manifest, source.catalog.location
+    for holding in catalog.holdings:
+        if holding.problem:
+            raise holding.problem
+    rest = replace(manifest, segments=(), extras=None)
+    files = {relative(file.location, store): file for file in _checked_files(store, rest)}
+    lineages = tuple(holding.lineage for holding in catalog.holdings)
+    form = StoreForm(rest, lineages, catalog.others if manifest.extras else None, catalog.origin, source.provenance)
+    capture = Capture(Form(store=form, files=tuple(KeptFile(p, file.size) for p, file in files.items())), [store])
+    for holding in catalog.holdings:
+        for slot in holding.dtypes:
+            capture.add_slot(source, holding.part(slot))
+    for tensor in catalog.others:
+        capture.add_tensor(tensor, partial(_read_other, source, Part.of(tensor)))
+    for path, file in files.items():
+        capture.add_file(path, file, Spans([range(file.size)]))
+    return capture
+
+
+def _checked_files(store: Location, manifest: Manifest) -> list[InputFile]:
+    """The files that a manifest names. They will be copied as bytes, so their own checksums are checked here."""
+    folders = inventory(store, manifest)
+    for item in (item for folder in folders for item in folder.items()):
+        array = item.open()
+        for rows in array.grid:
+            array.read(rows, borrow("window", (len(rows), array.grid.row_bytes)))
+    return Pinned(folder.location for folder in folders).files
+
+
+def _read_other(source: Source, part: Part, start: int, out: Array) -> None:
+    source.read(part, range(start, start + out.size), out.reshape(-1, 1))
+
+
+def capture_checkpoint(source: CheckpointSource, given: Location, hints: Hints) -> Capture:
+    """`given` is the path that the user named."""
+    reader = source.reader
+    package = package_of(reader, given)
+    watched, kept = Pinned(package.written), Pinned(package.kept)
+    blueprint = replace(_understood(source), contents=reader.contents, aliases={})
+    holes, written = holes_of(reader), set(package.written)
+    files = [
+        (KeptFile(relative(file.location, package.root), file.size, holes.get(file.location, {})), file)
+        for file in kept.files
+        if file.location not in written
+    ]
+    form = Form(
+        CheckpointForm(blueprint, package.packaging, hints.layout, hints.sharding, hints.tables),
+        files=tuple(record for record, _ in files),
+        empty_folders=tuple(relative(folder, package.root) for folder in kept.empty_folders),
+    )
+
+    def check_unchanged() -> None:
+        watched.check_unchanged()
+        kept.check_unchanged()
+
+    capture = Capture(form, [*package.written, *package.kept], check_unchanged=check_unchanged)
+    capture.expect = getattr(reader, "expect", None)
+    _add_tables(capture, source, blueprint)
+    for tensor in blueprint.others.values():
+        capture.add_tensor(tensor, partial(reader.read, tensor.key))
+    for record, file in files:
+        capture.add_file(record.path, file, kept_bytes(record, blueprint.tensors))
+    if demoted := [name for name in source.blueprint.tables if name not in blueprint.tables]:
+        capture.warnings.append(
+            f"{listed(demoted)} cannot be read by id, and so is kept as it was saved; `embedckpt inspect` says why"
+        )
+    if package.packaging in ("file", "folder"):
+        placed = {key for found in holes.values() for key in found}
+        if (twice := sum(t.nbytes for t in reader.contents.tensors if t.key not in placed)) > MIB:
+            capture.warnings.append(
+                f"{format_size(twice)} of tensors are chunked, compressed or linked, so they are kept twice: by row "
+                "and inside their file; `embedckpt convert` writes a file whose snapshots are smaller"
+            )
+    return capture
+
+
+def _understood(source: CheckpointSource) -> Blueprint:
+    """The blueprint with only those tables whose pieces make up their tensors exactly. The rest are other tensors."""
+    problems = {holding.table.name: holding.problem for holding in source.catalog.holdings}
+    for problem in problems.values():
+        if isinstance(problem, DamagedDataError):
+            raise problem
+    blueprint = replace(
+        source.blueprint, bindings=tuple(b for b in source.blueprint.bindings if not problems[b.table.name])
+    )
+    covered: Counter[str] = Counter()
+    for binding in blueprint.bindings:
+        for key in binding.keys.values():
+            width = binding.table.dim if binding.rows.stride is None else blueprint.tensors[key].shape[-1]
+            covered[key] += len(binding.ids) * width
+    for binding, slot, gaps in stack_gaps(blueprint):
+        covered[binding.keys[slot]] += sum(map(len, gaps)) * blueprint.tensors[binding.keys[slot]].shape[-1]
+    if any(size != blueprint.tensors[key].size for key, size in covered.items()):
+        return replace(blueprint, bindings=())
+    return blueprint
+
+
+def _add_tables(capture: Capture, source: CheckpointSource, blueprint: Blueprint) -> None:
+    for binding in blueprint.bindings:
+        table = binding.table
+        for slot, key in binding.keys.items():
+            tensor = blueprint.tensors[key]
+            capture.add_slot(source, Part(table.name, slot, binding.ids, table.dim, tensor.dtype), key)
+            if binding.rows.stride is not None:
+                spare = tensor.shape[-1] - table.dim
+                piece = Piece("columns", table.name, slot, table.rows, spare, tensor.dtype, table.initial_value(slot))
+                capture.add(piece, partial(_read_columns, source.reader, tensor, binding), key)
+    for binding, slot, gaps in stack_gaps(blueprint):
+        table, tensor, spans = binding.table, blueprint.tensors[binding.keys[slot]], Spans(gaps)
+        piece = Piece("gaps", table.name, slot, len(spans), tensor.shape[-1], tensor.dtype, table.initial_value(slot))
+        capture.add(piece, partial(_read_gaps, source.reader, tensor, spans), tensor.key)
+
+
+def _read_columns(reader: Reader, tensor: Tensor, binding: Binding, ids: range, out: Array) -> None:
+    width = tensor.shape[-1]
+    for rows, where in tensor_runs(binding, ids):
+        for some in split(range(len(rows)), max(STAGING_SIZE // (width * out.itemsize), 1)):
+            staged = borrow("rows", (len(some), width), out.dtype)
+            reader.read(tensor.key, rows[some.start] * width, staged)
+            out[as_slice(where[as_slice(some)])] = staged[:, binding.table.dim :]
+
+
+def _read_gaps(reader: Reader, tensor: Tensor, spans: Spans, numbers: range, out: Array) -> None:
+    for rows, where in spans.at(numbers):
+        reader.read(tensor.key, rows.start * tensor.shape[-1], out[where])

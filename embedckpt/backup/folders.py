@@ -1,0 +1,106 @@
+"""Writing a new folder of a repository: whole arrays, patches, merged layers and the indexes of snapshots."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import count
+from typing import TypeAlias
+
+from embedckpt.backup.chains import VALUES, Chain, RowReader, make_layer
+from embedckpt.backup.records import Folder, Form, IndexFile, Piece, SnapshotIndex, StoredPiece
+from embedckpt.backup.windows import Task, Workers, window_of
+from embedckpt.common.buffers import borrow
+from embedckpt.common.dtypes import Array, numpy_dtype
+from embedckpt.layout.rowmap import RowMap
+from embedckpt.storage.files import InputFile
+from embedckpt.storage.location import Location
+from embedckpt.storage.publish import sync_tree
+from embedckpt.store.arrays import ArrayWriter
+from embedckpt.store.digests import write_record
+from embedckpt.store.grid import Grid
+from embedckpt.store.ids import Ids, in_windows
+from embedckpt.store.patches import PatchWriter
+from embedckpt.store.segments import INDEX, SegmentIndex, StoredTable, array_name, table_of_array
+from embedckpt.store.tables import Layer
+
+#: Gives rows by ascending id, so many at a time: (position of the first, ids, rows).
+PatchRows: TypeAlias = Callable[[int], Iterable[tuple[int, Ids, Array]]]
+
+# The ids of one file of a patch are read together, for every window that any of them is in.
+_PATCH_FILE_ROWS = 1 << 14
+
+
+class NewFolder:
+    def __init__(self, location: Location, workers: Workers) -> None:
+        self.location = location
+        self._workers = workers
+        self._numbers = count()
+
+    def write_whole(self, pieces: Sequence[tuple[Piece, RowReader]]) -> list[Layer]:
+        """Copy pieces, in this order."""
+        writers, tasks = {}, []
+        for piece, read in pieces:
+            number = next(self._numbers)
+            grid = Grid.plan(RowMap(piece.rows), piece.dim, piece.dtype, self._workers.window)
+            writers[number] = ArrayWriter(self.location / array_name(number, VALUES, 0), grid)
+            tasks.append(Task(piece, _copier(piece, read, writers[number]), grid))
+        self._workers.run(tasks)
+        return [make_layer(self.location, "", StoredTable(n, {VALUES: w.finish()})) for n, w in writers.items()]
+
+    def write_patch(self, piece: Piece, rows: int, patch_rows: PatchRows) -> Layer:
+        most = min(self._workers.rows(piece.row_bytes), _PATCH_FILE_ROWS)
+        writer = PatchWriter(self.location, next(self._numbers), rows, piece.dim, {VALUES: piece.dtype}, most)
+        for first, ids, values in patch_rows(writer.window):
+            writer.write(first, ids, {VALUES: values})
+        return make_layer(self.location, "", writer.finish())
+
+    def write_merged(self, chain: Chain, rows: int) -> Layer:
+        """One layer in place of a chain's. If those are all patches, it has the `rows` ids that they have."""
+        piece = chain.piece
+        if chain.layers != chain.patches:
+            return self.write_whole([(piece, chain.read)])[0]
+
+        def patch_rows(most: int) -> Iterator[tuple[int, Ids, Array]]:
+            for first, ids in in_windows(chain.patched_ids(), most):
+                values = borrow("window", (len(ids), piece.dim), numpy_dtype(piece.dtype))
+                chain.read(ids, values)
+                yield first, ids, values
+
+        return self.write_patch(piece, rows, patch_rows)
+
+    def finish(self, snapshots: Sequence[tuple[Form, Mapping[Piece, Sequence[Layer]]]]) -> list[IndexFile]:
+        """Write the indexes of these snapshots, drop the layers that none of them has, and make the rest durable."""
+        location = self.location
+        location.make_folder()
+        layers = (layer for _, pieces in snapshots for chain in pieces.values() for layer in chain)
+        own = {layer.stored.id: layer.stored for layer in layers if layer.folder == location}
+        for name in location.names():
+            if table_of_array(name) not in own:
+                (location / name).remove()
+        digest = write_record(location / INDEX, SegmentIndex(tuple(own.values()))) if own else ""
+        files = []
+        for number, (form, pieces) in zip(self._numbers, snapshots, strict=False):
+            index_digest = write_record(location / f"{number}.json", _index(form, pieces, digest))
+            files.append(IndexFile(location.name, number, index_digest))
+        sync_tree(location)
+        return files
+
+
+def _copier(piece: Piece, read: RowReader, writer: ArrayWriter) -> Callable[[range], None]:
+    return lambda rows: writer.write(rows.start, window_of(piece, read, rows))
+
+
+def _index(form: Form, pieces: Mapping[Piece, Sequence[Layer]], new_digest: str) -> SnapshotIndex:
+    folders: dict[Folder, int] = {}
+
+    def place(layer: Layer) -> tuple[int, int]:
+        folder = Folder(layer.segment.name, layer.segment.index_digest or new_digest)
+        return folders.setdefault(folder, len(folders)), layer.stored.id
+
+    stored = tuple(StoredPiece(piece, tuple(map(place, layers))) for piece, layers in pieces.items())
+    return SnapshotIndex(form, tuple(folders), stored)
+
+
+def size_on_disk(location: Location) -> int:
+    files = [location] if location.is_file() else [location / path for path in location.walk()]
+    return sum(InputFile(file).size for file in files)

@@ -1,0 +1,135 @@
+"""Freeing what only removed snapshots needed: whole layers, and the rows that lie hidden under later ones."""
+
+from __future__ import annotations
+
+import errno
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from embedckpt.backup.chains import Chain, LayerKey, key_of, patch_size
+from embedckpt.backup.folders import NewFolder, size_on_disk
+from embedckpt.backup.records import Entry, Piece, Series
+from embedckpt.backup.snapshots import Shelf, Snapshot, by_folder
+from embedckpt.common.errors import DamagedDataError, quoted
+from embedckpt.common.sizes import MIB
+from embedckpt.store.ledger import DATA
+from embedckpt.store.segments import table_of_array
+from embedckpt.store.tables import Layer
+
+#: Layers are merged if that frees this share of what it writes, or if it writes next to nothing.
+LEAST_FREED = 0.05
+CHEAP_SIZE = 16 * MIB
+
+Run: TypeAlias = tuple[LayerKey, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class _Merge:
+    """Layers that every kept snapshot reads either all or none of."""
+
+    chain: Chain
+    #: The rows and the bytes of one layer that stands for them.
+    rows: int
+    size: int
+
+
+class Pruning:
+    """What becomes of a series if only the `kept` snapshots stay."""
+
+    def __init__(self, shelf: Shelf, series: Series, kept: Sequence[Entry]) -> None:
+        self.warnings: list[str] = []
+        self._shelf = shelf
+        self._before = series
+        #: The series as it is to be committed.
+        self.series = replace(series, snapshots=tuple(kept))
+        self._snapshots: list[Snapshot] = []
+        self._merges: dict[Run, _Merge] = {}
+        try:
+            self._snapshots = [shelf.open(entry) for entry in kept]
+            self.series = replace(self.series, folders=by_folder(key for s in self._snapshots for key in s.needs()))
+            self._merges = dict(self._worth_merging())
+        except DamagedDataError as error:
+            self._warn(error)
+
+    def _warn(self, damage: DamagedDataError) -> None:
+        self.warnings.append(
+            f"a kept snapshot of series {quoted(self.series.name)} is damaged, so less space is freed until that one "
+            f"is pruned too; `embedckpt verify` names it ({damage.file}: {damage.message})"
+        )
+
+    def _worth_merging(self) -> Iterator[tuple[Run, _Merge]]:
+        chains = [snapshot.chain(piece) for snapshot in self._snapshots for piece in snapshot.pieces]
+        followers: defaultdict[LayerKey, set[LayerKey | None]] = defaultdict(set)
+        for chain in chains:
+            keys = list(map(key_of, chain.layers))
+            for key, follower in zip(keys, [*keys[1:], None], strict=False):
+                followers[key].add(follower)
+        runs: dict[Run, Chain] = {}
+        for chain in chains:
+            start = 0
+            for stop, layer in enumerate(chain.layers, 1):
+                if stop == len(chain.layers) or len(followers[key_of(layer)]) > 1:
+                    if stop - start > 1:
+                        runs[tuple(map(key_of, chain.layers[start:stop]))] = Chain(
+                            chain.piece, chain.layers[start:stop]
+                        )
+                    start = stop
+        for run, chain in runs.items():
+            piece = chain.piece
+            if chain.layers == chain.patches:
+                rows = sum(map(len, chain.patched_ids()))
+                size, freed = patch_size(piece, rows), chain.patch_bytes - patch_size(piece, rows)
+            else:
+                rows, size, freed = piece.rows, piece.nbytes, chain.patch_bytes
+            if freed >= LEAST_FREED * size or size <= CHEAP_SIZE:
+                yield run, _Merge(chain, rows, size)
+
+    @property
+    def rewritten(self) -> int:
+        """The bytes that merging writes."""
+        return sum(merge.size for merge in self._merges.values())
+
+    def freed(self) -> int:
+        """About how many bytes it frees. Ask before the commit, while the files are there."""
+        merged = {key for run in self._merges for key in run}
+        total = 0
+        for name, numbers in self._before.folders.items():
+            folder = self._shelf.repository / DATA / name
+            gone = {n for n in numbers if n not in self.series.folders.get(name, ()) or (name, n) in merged}
+            total += sum(size_on_disk(folder / entry) for entry in folder.names() if table_of_array(entry) in gone)
+        return max(total - self.rewritten, 0)
+
+    def merge(self, folder: NewFolder) -> None:
+        """Write the merged layers, and new indexes for the snapshots that have them. A failure only frees less."""
+        try:
+            if self._merges:
+                self._merge(folder)
+        except DamagedDataError as error:
+            self._merges = {}
+            self._warn(error)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            self._merges = {}
+            folder.location.remove()
+            self.warnings.append("there was no room to merge layers; another prune may free more")
+
+    def _merge(self, folder: NewFolder) -> None:
+        instead: dict[LayerKey, tuple[Layer, ...]] = {}
+        for run, merge in self._merges.items():
+            instead |= dict.fromkeys(run, ()) | {run[0]: (folder.write_merged(merge.chain, merge.rows),)}
+        touched = {s.entry.index: s for s in self._snapshots if not instead.keys().isdisjoint(s.needs())}
+        files = folder.finish([(snapshot.form, _replaced(snapshot, instead)) for snapshot in touched.values()])
+        moved = dict(zip(touched, files, strict=True))
+        entries = tuple(replace(entry, index=moved.get(entry.index, entry.index)) for entry in self.series.snapshots)
+        needed = by_folder(key for entry in entries for key in self._shelf.open(entry).needs())
+        self.series = replace(self.series, snapshots=entries, folders=needed)
+
+
+def _replaced(snapshot: Snapshot, instead: dict[LayerKey, tuple[Layer, ...]]) -> dict[Piece, list[Layer]]:
+    return {
+        piece: [new for layer in snapshot.chain(piece).layers for new in instead.get(key_of(layer), (layer,))]
+        for piece in snapshot.pieces
+    }

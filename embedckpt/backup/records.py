@@ -1,0 +1,170 @@
+"""What a repository records. A stored format, kept for good: see `common.records` before changing a field."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from embedckpt.common.dtypes import numpy_dtype
+from embedckpt.conventions.blueprint import Blueprint
+from embedckpt.formats.base import Tensor
+from embedckpt.layout.layout import Layout
+from embedckpt.layout.placement import Sharding
+from embedckpt.store.manifest import Manifest, Provenance
+
+FORMAT = "embedckpt-repository"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """One matrix that a snapshot keeps. An equal piece of an earlier snapshot is what it is compared with."""
+
+    #: "slot": a slot of a table, in id order. "columns" and "gaps": the padding beside and after that slot's rows
+    #: in a SparseCore stack. "tensor" and "file": the bytes of another tensor or of a file, cut into rows.
+    kind: Literal["slot", "columns", "gaps", "tensor", "file"]
+    table: str | None
+    #: The slot, the key or the path.
+    name: str
+    rows: int
+    dim: int
+    dtype: str
+    #: For padding, the usual value.
+    fill: float | None = None
+
+    @property
+    def row_bytes(self) -> int:
+        return self.dim * numpy_dtype(self.dtype).itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    @property
+    def label(self) -> str:
+        name = self.name if self.table is None else f"{self.table}/{self.name}"
+        return name if self.fill is None else f"{name} (padding)"
+
+
+@dataclass(frozen=True, slots=True)
+class KeptFile:
+    """A file that is given back byte for byte. Its piece has the bytes outside its holes."""
+
+    path: str
+    size: int
+    #: The offset of each tensor that lies in it as plain bytes, by key.
+    holes: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class CheckpointForm:
+    #: Its bindings say which rows of which tensors the pieces are.
+    blueprint: Blueprint
+    #: "tensors": the format's writer gives it back, with any files beside it. "saved_model": the same, into
+    #: `variables/`. "file" and "folder": the kept files are all of it.
+    packaging: Literal["tensors", "saved_model", "file", "folder"]
+    #: What the user said of it.
+    layout: Layout | None = None
+    sharding: Sharding | None = None
+    tables: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class StoreForm:
+    #: Without its segments and extras. The other folders that it names are kept as files.
+    manifest: Manifest
+    lineages: tuple[str | None, ...]
+    #: None if the store has no extras at all.
+    others: tuple[Tensor, ...] | None
+    origin: Blueprint | None
+    provenance: Provenance | None
+
+
+@dataclass(frozen=True, slots=True)
+class Form:
+    """All of a source but its values. It has a `checkpoint` or a `store`."""
+
+    checkpoint: CheckpointForm | None = None
+    store: StoreForm | None = None
+    files: tuple[KeptFile, ...] = ()
+    empty_folders: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Folder:
+    """An immutable folder under `data/`, whose `index.json` lists its layers."""
+
+    name: str
+    index_digest: str
+
+
+@dataclass(frozen=True, slots=True)
+class StoredPiece:
+    piece: Piece
+    #: The whole array and then its patches, each as (position in `folders`, number in that folder).
+    #: Padding that has only its usual value has none.
+    layers: tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class SnapshotIndex:
+    form: Form
+    folders: tuple[Folder, ...]
+    pieces: tuple[StoredPiece, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class IndexFile:
+    """A `SnapshotIndex`, at `data/<folder>/<number>.json`."""
+
+    folder: str
+    number: int
+    digest: str
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One snapshot, as the manifest lists it."""
+
+    id: str
+    #: When it was made, in UTC.
+    time: str
+    source: Provenance
+    #: The bytes of its values, and the bytes that making it added to the repository.
+    size: int
+    added: int
+    index: IndexFile
+
+
+@dataclass(frozen=True, slots=True)
+class Series:
+    """Series share no folder."""
+
+    name: str
+    #: In the order in which they were made.
+    snapshots: tuple[Entry, ...] = ()
+    #: The numbers of the layers and indexes that its snapshots need in each folder.
+    folders: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class RepositoryManifest:
+    format: str
+    format_version: int
+    required_features: tuple[str, ...]
+    commit: str
+    sequence: int
+    time: str
+    series: tuple[Series, ...] = ()
+
+    def named(self, name: str) -> Series:
+        """A series, which is empty if it does not exist yet."""
+        return next((series for series in self.series if series.name == name), Series(name))
+
+    def with_series(self, *changed: Series) -> RepositoryManifest:
+        by_name = {series.name: series for series in (*self.series, *changed)}
+        return replace(self, series=tuple(by_name.values()))
+
+    def references(self) -> dict[str, frozenset[int]]:
+        return {name: frozenset(numbers) for series in self.series for name, numbers in series.folders.items()}

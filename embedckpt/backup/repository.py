@@ -1,0 +1,137 @@
+"""A repository's manifest: finding it, reading it under a lease, and choosing a snapshot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from embedckpt.backup.records import FORMAT, FORMAT_VERSION, Entry, RepositoryManifest, Series
+from embedckpt.common import commit_point
+from embedckpt.common.errors import DamagedDataError, RequestError, listed, quoted, suggestion
+from embedckpt.storage.location import Location
+from embedckpt.storage.publish import read_current
+from embedckpt.store import digests
+from embedckpt.store.leases import LEASES, Claim, new_id, now
+from embedckpt.store.ledger import DATA, REPOSITORY_MANIFEST, Ledger
+from embedckpt.store.manifest import SEAL, check_seal
+from embedckpt.store.revisions import is_store
+
+REMEDY = (
+    "use another snapshot, or put the file back from a copy; `embedckpt verify` names the snapshots that it touches"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class _Preamble:
+    format: str
+    format_version: int
+    required_features: tuple[str, ...]
+
+
+def is_repository(location: Location) -> bool:
+    """Whether this is a repository, sound or damaged."""
+    manifest = location / REPOSITORY_MANIFEST
+    if (location / f"{REPOSITORY_MANIFEST}.lock").is_file():
+        return manifest.is_file() or bool((location / DATA).names())
+    return manifest.is_file() and ((location / LEASES).is_folder() or read_current(manifest, len(SEAL)) == SEAL)
+
+
+@contextmanager
+def as_repository() -> Iterator[None]:
+    """Make the damage that the store's readers find speak of a repository."""
+    try:
+        yield
+    except DamagedDataError as error:
+        if error.remedy == digests.REMEDY:
+            error.message, error.remedy = error.message.replace("of the store", "of the repository"), REMEDY
+        raise
+
+
+class Repository(Ledger[RepositoryManifest]):
+    def __init__(self, folder: Location) -> None:
+        super().__init__(folder, REPOSITORY_MANIFEST)
+
+    def head_bytes(self) -> bytes:
+        if not is_repository(self.folder):
+            raise self._not_a_repository("check the path; `embedckpt backup create` makes one")
+        data = read_current(self.manifest, digests.MAX_METADATA_SIZE)
+        if data is None:
+            remedy = "put it back from a copy, or start a new repository"
+            raise DamagedDataError("the repository's manifest is missing", file=self.manifest, remedy=remedy)
+        return data
+
+    def _not_a_repository(self, remedy: str) -> RequestError:
+        found = "a store" if is_store(self.folder) else None if self.folder.exists() else "no such folder"
+        return RequestError("this is not a backup repository", file=self.folder, found=found, remedy=remedy)
+
+    def parse(self, data: bytes) -> RepositoryManifest:
+        with as_repository():
+            check_seal(self.manifest, data)
+            preamble = digests.parse_record(_Preamble, self.manifest, data)
+            if preamble.format != FORMAT:
+                raise self._not_a_repository("check the path")
+            if preamble.format_version > FORMAT_VERSION or preamble.required_features:
+                raise RequestError(
+                    "a later release of embedckpt wrote this repository",
+                    file=self.folder,
+                    expected=f"format version {FORMAT_VERSION}",
+                    found=f"version {preamble.format_version}, with the features {listed(preamble.required_features)}",
+                    remedy="upgrade embedckpt",
+                )
+            return digests.parse_record(RepositoryManifest, self.manifest, data)
+
+    def is_undisturbed(self, claim: Claim, base: RepositoryManifest, latest: RepositoryManifest) -> bool:
+        return all(base.named(name) == latest.named(name) for name in claim.series)
+
+    def exists(self) -> bool:
+        """False if there is room for a repository here. Anything else in its place is refused."""
+        # In this order, since another process may be making it.
+        is_free = self.is_vacant() and not self.manifest.exists() and not (self.folder / DATA).names()
+        if not is_free and not is_repository(self.folder):
+            raise self._not_a_repository("name a new or empty folder")
+        return not is_free
+
+    def create(self) -> None:
+        """Make an empty repository, unless there is one."""
+        if not self.exists():
+            self.begin(RepositoryManifest(FORMAT, FORMAT_VERSION, (), new_id(), 0, now()))
+            commit_point.retreat()
+
+    def series(self, manifest: RepositoryManifest, name: str | None) -> tuple[Series, ...]:
+        """The series of this name, or all of them."""
+        if name is None:
+            return manifest.series
+        if not manifest.named(name).snapshots:
+            names = [series.name for series in manifest.series]
+            remedy = suggestion(name, names) if names else "run `embedckpt backup create` first"
+            raise RequestError(f"there is no series {quoted(name)}", file=self.folder, remedy=remedy)
+        return (manifest.named(name),)
+
+    def choose(self, manifest: RepositoryManifest, name: str | None, wanted: str | None, step: int | None) -> Entry:
+        """The newest snapshot that fits. `wanted` is an id, the name of a series, or the start of an id."""
+        found = [(series.name, entry) for series in self.series(manifest, name) for entry in series.snapshots]
+        if wanted is not None:
+            found = self._called(wanted, found)
+        found = [(series, entry) for series, entry in found if step in (None, entry.source.step)]
+        if not found:
+            which = ("" if wanted is None else f" {quoted(wanted)}") + ("" if step is None else f" of step {step}")
+            remedy = "`embedckpt backup list` shows the snapshots"
+            raise RequestError(f"there is no snapshot{which}", file=self.folder, remedy=remedy)
+        if len(names := dict(found)) > 1:
+            raise RequestError(
+                "the repository has several series, and nothing says which is meant",
+                file=self.folder,
+                found=listed(names),
+                remedy="pass --snapshot with a snapshot's id, or with a series' name for its newest",
+            )
+        return found[-1][1]
+
+    def _called(self, wanted: str, found: list[tuple[str, Entry]]) -> list[tuple[str, Entry]]:
+        exact = [pair for pair in found if pair[1].id == wanted] or [pair for pair in found if pair[0] == wanted]
+        begun = [pair for pair in found if wanted and pair[1].id.startswith(wanted)]
+        if not exact and len(begun) > 1:
+            ids = listed(entry.id for _, entry in begun)
+            message = f"several snapshots have ids that begin with {quoted(wanted)}"
+            raise RequestError(message, file=self.folder, found=ids, remedy="give more of the id")
+        return exact or begun

@@ -1,0 +1,149 @@
+"""Giving a snapshot back in its source's own form."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from embedckpt.backup.assembly import KeptFiles, tensor_tasks
+from embedckpt.backup.files import VARIABLES
+from embedckpt.backup.records import CheckpointForm, Form, StoreForm
+from embedckpt.backup.snapshots import Snapshot
+from embedckpt.backup.source import StoreSnapshot
+from embedckpt.backup.windows import Workers
+from embedckpt.common import commit_point
+from embedckpt.common.errors import RequestError, listed
+from embedckpt.conventions.blueprint import Blueprint
+from embedckpt.formats.base import Writer
+from embedckpt.formats.registry import format_named
+from embedckpt.storage.files import write_file
+from embedckpt.storage.location import Location
+from embedckpt.storage.publish import Staging, is_staging, move, publish, sync, sync_tree
+from embedckpt.storage.scratch import Scratch
+from embedckpt.store import revisions
+from embedckpt.store.manifest import Provenance, seal
+from embedckpt.store.target import StoreLoad, refuse_existing
+from embedckpt.transfer.plan import make_plan
+from embedckpt.transfer.runner import copy
+
+
+def rehearse(form: Form, source: Location, scratch: Scratch) -> None:
+    """Refuse a checkpoint that its format's writer would refuse to give back."""
+    if form.checkpoint is None or form.checkpoint.packaging in ("file", "folder"):
+        return
+    contents = form.checkpoint.blueprint.contents
+    try:
+        with scratch.folder() as folder, format_named(contents.format).open_writer(folder / "trial", contents, False):
+            pass
+    except RequestError as error:
+        raise RequestError(
+            f"a restore could not give this checkpoint back: {error.message}",
+            file=source,
+            tensor=error.tensor,
+            found=error.found,
+            remedy="back up what `embedckpt convert` makes of it, with --tables-only or another --to",
+        ) from None
+
+
+def refuse_occupied(form: Form, output: Location, overwrite: bool) -> None:
+    """`--overwrite` replaces a checkpoint, and nothing beside it."""
+    if form.checkpoint is None:
+        return refuse_existing(output, overwrite)
+    packaging, names = form.checkpoint.packaging, [name for name in output.names() if not is_staging(name)]
+    is_file = packaging == "file" or form.checkpoint.blueprint.format == "npz"
+    if output.exists() and not (output.is_file() if is_file else output.is_folder()):
+        message = f"the snapshot is of a {'file' if is_file else 'folder'}, and the output is not one"
+        raise RequestError(message, file=output, remedy="choose another output")
+    if not overwrite and (names or output.is_file()):
+        raise RequestError("the output exists", file=output, remedy="choose another output, or pass --overwrite")
+    own = {path.partition("/")[0] for path in (*(file.path for file in form.files), *form.empty_folders)}
+    if packaging != "tensors" and (others := set(names) - own - ({VARIABLES} if packaging == "saved_model" else set())):
+        raise RequestError(
+            "the output is replaced whole, and holds more than the snapshot does",
+            file=output,
+            found=listed(sorted(others)),
+            remedy="choose another output, or move those away",
+        )
+    return None
+
+
+def restore(snapshot: Snapshot, output: Location, overwrite: bool, workers: Workers) -> None:
+    form = snapshot.form
+    refuse_occupied(form, output, overwrite)
+    checkpoint = form.checkpoint
+    if checkpoint and checkpoint.packaging == "tensors" and (not form.files or output.is_folder()):
+        _restore_in_place(snapshot, checkpoint.blueprint, output, overwrite, workers)
+        return
+    output = output.resolved()
+    with Staging(output, beside=True) as staging:
+        staged = staging.folder / "output"
+        if checkpoint:
+            staged = _stage_checkpoint(snapshot, checkpoint, staged, workers)
+        else:
+            assert form.store
+            _stage_store(snapshot, form.store, staged, workers)
+        sync_tree(staged)
+        refuse_occupied(form, output, overwrite)
+        publish(staged, output, overwrite=overwrite or output.is_folder())
+
+
+def _restore_in_place(
+    snapshot: Snapshot, blueprint: Blueprint, output: Location, overwrite: bool, workers: Workers
+) -> None:
+    """The format's writer publishes. A graph file follows the commit, as it does when TensorFlow saves."""
+    with _writing(snapshot, blueprint, output, overwrite, workers) as writer:
+        if not snapshot.form.files:
+            writer.publish()
+            return
+        with Staging(output) as staging:
+            KeptFiles(snapshot, staging.folder).fill(workers)
+            sync_tree(staging.folder)
+            writer.publish()
+            for file in snapshot.form.files:
+                move(staging.folder / file.path, output / file.path)
+            sync(output)
+
+
+def _stage_checkpoint(snapshot: Snapshot, form: CheckpointForm, folder: Location, workers: Workers) -> Location:
+    """Write a checkpoint with its files, and return the file or folder that is to be published."""
+    blueprint = form.blueprint
+    if form.packaging in ("file", "folder"):
+        files = KeptFiles(snapshot, folder)
+        workers.run(tensor_tasks(snapshot, blueprint, files, workers))
+    else:
+        place = folder / VARIABLES if form.packaging == "saved_model" else folder
+        with _writing(snapshot, blueprint, place, False, workers) as writer:
+            writer.publish()
+        commit_point.retreat()
+        if form.packaging == "saved_model":
+            (place / "checkpoint").remove()
+        files = KeptFiles(snapshot, folder)
+    files.fill(workers)
+    return folder / snapshot.form.files[0].path if form.packaging == "file" else folder
+
+
+def _stage_store(snapshot: Snapshot, form: StoreForm, store: Location, workers: Workers) -> None:
+    source, first = StoreSnapshot(snapshot, form), revisions.first_manifest(form.manifest.layout)
+    load = StoreLoad(first, source.catalog, form.provenance or Provenance("arrays"), form.others is not None)
+    plan = make_plan(source, source.catalog.parts(), workers.budget, load.grid)
+    folders = (store / revisions.DATA / f"{first.commit}-{number}" for number in (1, 2))
+    load.start(lambda: next(folders), workers.budget.window)
+    copy(plan, source, load, workers.progress)
+    loaded = load.finish()(first)
+    KeptFiles(snapshot, store).fill(workers)
+    manifest = replace(
+        form.manifest, commit=first.commit, time=first.time, segments=loaded.segments, extras=loaded.extras
+    )
+    write_file(store / revisions.MANIFEST, seal(manifest))
+    write_file(store / f"{revisions.MANIFEST}.lock", b"")
+
+
+@contextmanager
+def _writing(
+    snapshot: Snapshot, blueprint: Blueprint, output: Location, overwrite: bool, workers: Workers
+) -> Iterator[Writer]:
+    """The format's writer, with every tensor written."""
+    with format_named(blueprint.format).open_writer(output, blueprint.contents, overwrite) as writer:
+        workers.run(tensor_tasks(snapshot, blueprint, writer, workers))
+        yield writer

@@ -1,0 +1,78 @@
+"""Opening snapshots: from a manifest's entries to their forms and chains. Hold a lease while they are used."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from embedckpt.backup.chains import Chain, LayerKey, make_layer
+from embedckpt.backup.records import Entry, Folder, IndexFile, Piece, SnapshotIndex
+from embedckpt.backup.repository import as_repository
+from embedckpt.storage.location import Location
+from embedckpt.store.digests import read_record
+from embedckpt.store.ledger import DATA
+from embedckpt.store.segments import INDEX, SegmentIndex
+from embedckpt.store.tables import Layer
+
+
+class Shelf:
+    """The folders of a repository. Each one's index is read once."""
+
+    def __init__(self, repository: Location) -> None:
+        self.repository = repository
+        self._layers: dict[Folder, dict[int, Layer]] = {}
+
+    def index_location(self, index: IndexFile) -> Location:
+        return self.repository / DATA / index.folder / f"{index.number}.json"
+
+    def open(self, entry: Entry) -> Snapshot:
+        with as_repository():
+            index = read_record(SnapshotIndex, self.index_location(entry.index), entry.index.digest)
+        return Snapshot(self, entry, index)
+
+    def layer(self, folder: Folder, number: int) -> Layer:
+        if folder not in self._layers:
+            location = self.repository / DATA / folder.name
+            with as_repository():
+                index = read_record(SegmentIndex, location / INDEX, folder.index_digest)
+            self._layers[folder] = {t.id: make_layer(location, folder.index_digest, t) for t in index.tables}
+        return self._layers[folder][number]
+
+
+class Snapshot:
+    def __init__(self, shelf: Shelf, entry: Entry, index: SnapshotIndex) -> None:
+        self.repository = shelf.repository
+        self.entry = entry
+        self.form = index.form
+        #: Every piece, with the folder and the number of each of its layers.
+        self.pieces = {
+            stored.piece: tuple((index.folders[position], number) for position, number in stored.layers)
+            for stored in index.pieces
+        }
+        self._shelf = shelf
+        self._named = {(piece.kind, piece.table, piece.name): piece for piece in self.pieces}
+        self._chains: dict[Piece, Chain] = {}
+
+    def chain(self, piece: Piece) -> Chain:
+        if piece not in self._chains:
+            self._chains[piece] = Chain(piece, [self._shelf.layer(*place) for place in self.pieces[piece]])
+        return self._chains[piece]
+
+    def has(self, kind: str, table: str | None, name: str) -> bool:
+        """What has no bytes has no piece."""
+        return (kind, table, name) in self._named
+
+    def named(self, kind: str, table: str | None, name: str) -> Chain:
+        return self.chain(self._named[kind, table, name])  # type: ignore[index]
+
+    def needs(self) -> Iterator[LayerKey]:
+        """The numbered entries that it needs under `data/`."""
+        yield self.entry.index.folder, self.entry.index.number
+        yield from ((folder.name, number) for layers in self.pieces.values() for folder, number in layers)
+
+
+def by_folder(keys: Iterable[LayerKey]) -> dict[str, tuple[int, ...]]:
+    found: defaultdict[str, set[int]] = defaultdict(set)
+    for folder, number in keys:
+        found[folder].add(number)
+    return {folder: tuple(sorted(numbers)) for folder, numbers in found.items()}

@@ -1,0 +1,59 @@
+"""Working through pieces a window at a time, on the transfer engine's threads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from embedckpt.backup.records import Piece
+from embedckpt.common.buffers import borrow
+from embedckpt.common.dtypes import Array, numpy_dtype
+from embedckpt.conventions.catalog import Part
+from embedckpt.store.grid import FILE_SIZE, Grid
+from embedckpt.transfer.budget import Budget
+from embedckpt.transfer.plan import Move, Plan
+from embedckpt.transfer.runner import Progress, for_each_window
+
+# A window's changed rows are listed by id.
+_MOST_ROWS = 1 << 19
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    piece: Piece
+    #: Called with each window's rows.
+    work: Callable[[range], None]
+    #: The rows per window, or the grid whose files are the windows, if the usual size will not do.
+    cut: int | Grid | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Workers:
+    budget: Budget
+    progress: Progress | None = None
+
+    @property
+    def window(self) -> int:
+        """A thread holds three windows here, and a budget reckons with two."""
+        is_roomy = self.budget.spare >= self.budget.threads * 5 * FILE_SIZE
+        return self.budget.window if is_roomy else self.budget.window * 2 // 3
+
+    def rows(self, row_bytes: int) -> int:
+        return min(max(self.window // row_bytes, 1), _MOST_ROWS)
+
+    def plan(self, tasks: Sequence[Task]) -> Plan:
+        moves = (
+            Move(Part(None, str(number), range(p.rows), p.dim, p.dtype), task.cut or self.rows(p.row_bytes))
+            for number, (task, p) in enumerate((task, task.piece) for task in tasks)
+        )
+        return Plan(tuple(moves), self.budget.threads)
+
+    def run(self, tasks: Sequence[Task]) -> None:
+        for_each_window(self.plan(tasks), lambda part, rows: tasks[int(part.name)].work(rows), self.progress)
+
+
+def window_of(piece: Piece, read: Callable[[range, Array], None], rows: range, role: str = "window") -> Array:
+    """These rows, in a buffer that is this thread's until it next reads for the same `role`."""
+    values = borrow(role, (len(rows), piece.dim), numpy_dtype(piece.dtype))
+    read(rows, values)
+    return values

@@ -1,0 +1,171 @@
+"""`backup create`: add a snapshot of any source to a repository."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from dataclasses import dataclass
+
+from embedckpt.backup.capture import Capture, capture_checkpoint, capture_snapshot, capture_store
+from embedckpt.backup.changes import Spool
+from embedckpt.backup.creating import NewSnapshot
+from embedckpt.backup.folders import NewFolder
+from embedckpt.backup.records import Entry, Series
+from embedckpt.backup.repository import Repository
+from embedckpt.backup.restoring import rehearse
+from embedckpt.backup.snapshots import Shelf
+from embedckpt.backup.source import SnapshotSource
+from embedckpt.backup.windows import Workers
+from embedckpt.common.errors import RequestError, quoted
+from embedckpt.conventions.catalog import Source
+from embedckpt.conventions.checkpoint_source import CheckpointSource
+from embedckpt.operations.boundary import job
+from embedckpt.operations.options import Resources, SourceOptions, budget_of, scratch_of
+from embedckpt.operations.outputs import provenance_of
+from embedckpt.operations.sources import hints_of, open_source
+from embedckpt.storage.location import Location, PathLike
+from embedckpt.storage.scratch import Scratch
+from embedckpt.store.leases import Claim
+from embedckpt.store.ledger import DATA, waiting
+from embedckpt.store.source import StoreSource
+
+_JOB = "backup create"
+_MAX_NAME_LENGTH = 255
+
+
+@dataclass(frozen=True, slots=True)
+class SlotChange:
+    table: str
+    slot: str
+    rows: int
+    #: None if it was stored whole without being compared to the end.
+    changed_rows: int | None
+    stored_rows: int
+
+
+@dataclass(frozen=True, slots=True)
+class BackupReport:
+    """What `backup_create` did, or with `dry_run` would do."""
+
+    repository: str
+    #: The new snapshot's id. None in a dry run.
+    snapshot: str | None
+    name: str
+    time: str | None
+    source: str
+    format: str
+    step: int | None
+    dry_run: bool
+    #: Whether every value is as in the series' last snapshot, so that no data was added.
+    unchanged: bool
+    #: The size of the source's values, and what the repository grew by.
+    bytes: int
+    added_bytes: int
+    slots: tuple[SlotChange, ...]
+    #: The files that are kept byte for byte.
+    files: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+@job
+def backup_create(
+    repository: PathLike,
+    source: PathLike,
+    *,
+    name: str = "default",
+    source_options: SourceOptions | None = None,
+    resources: Resources | None = None,
+    wait: float = 0,
+    dry_run: bool = False,
+) -> BackupReport:
+    """Add a snapshot of a checkpoint or a store to the series `name`, making the repository if need be.
+
+    The first snapshot is whole, and later ones hold the rows that changed. Raises ConflictError, after trying for
+    `wait` seconds, if the source changes while it is read or another process is writing the series.
+    """
+    opened, options = Repository(Location.parse(repository)), source_options or SourceOptions()
+    limits, given = resources or Resources(), Location.parse(source)
+    if not (0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()):
+        raise RequestError(
+            f"{quoted(name)} cannot name a series", expected=f"1 to {_MAX_NAME_LENGTH} printable characters"
+        )
+    opened.exists()
+    workers = Workers(budget_of(limits), limits.progress)
+
+    def attempt() -> BackupReport:
+        with open_source(source, _JOB, options, limits) as reading:
+            capture = _capture(reading, given, options)
+            _refuse_overlap(opened.folder, capture)
+            rehearse(capture.form, reading.catalog.location, scratch_of(limits))
+            if dry_run:
+                return _report(opened, name, reading, capture, _compare_only(opened, name, reading, capture, workers))
+            opened.create()
+            with opened.writing(_JOB, Claim((), series=(name,))) as transaction:
+                new = NewSnapshot(capture, reading.check, Shelf(opened.folder), transaction.base.named(name))
+                folder = NewFolder(transaction.new_folder(), workers)
+                scratch = Scratch(scratch_of(limits).given or opened.folder / DATA)
+                with closing(scratch.file("changed rows")) as file:
+                    new.compare(workers, Spool(file))
+                    series = new.write(folder, provenance_of(reading.catalog))
+                transaction.commit(lambda latest: latest.with_series(series))
+            return _report(opened, name, reading, capture, new, series.snapshots[-1])
+
+    return waiting(wait, attempt)
+
+
+def _capture(source: Source, given: Location, options: SourceOptions) -> Capture:
+    if isinstance(source, SnapshotSource):
+        return capture_snapshot(source.snapshot)
+    if isinstance(source, StoreSource):
+        return capture_store(source)
+    assert isinstance(source, CheckpointSource)
+    return capture_checkpoint(source, given, hints_of(options))
+
+
+def _refuse_overlap(repository: Location, capture: Capture) -> None:
+    for location in capture.locations:
+        if repository.contains(location) or location.contains(repository):
+            raise RequestError(
+                "the repository overlaps its source, which is never modified",
+                file=repository,
+                found=f"the source has {location}",
+                remedy="keep the repository somewhere else",
+            )
+
+
+def _compare_only(opened: Repository, name: str, source: Source, capture: Capture, workers: Workers) -> NewSnapshot:
+    def compared(series: Series) -> NewSnapshot:
+        new = NewSnapshot(capture, source.check, Shelf(opened.folder), series)
+        new.compare(workers, None)
+        new.check_source()
+        return new
+
+    if not opened.exists():
+        return compared(Series(name))
+    with opened.reading(_JOB) as manifest:
+        return compared(manifest.named(name))
+
+
+def _report(
+    opened: Repository, name: str, source: Source, capture: Capture, new: NewSnapshot, entry: Entry | None = None
+) -> BackupReport:
+    catalog = source.catalog
+    return BackupReport(
+        repository=str(opened.folder),
+        snapshot=entry.id if entry else None,
+        name=name,
+        time=entry.time if entry else None,
+        source=str(catalog.location),
+        format=catalog.format,
+        step=catalog.step,
+        dry_run=entry is None,
+        unchanged=new.is_unchanged,
+        bytes=new.size,
+        added_bytes=entry.added if entry else sum(outcome.size for outcome in new.outcomes.values()),
+        slots=tuple(
+            SlotChange(piece.table or "", piece.name, piece.rows, outcome.changed, outcome.stored)
+            for piece, outcome in new.outcomes.items()
+            if piece.kind == "slot"
+        ),
+        files=tuple(file.path for file in capture.form.files),
+        warnings=(*catalog.warnings, *capture.warnings, *new.warnings),
+    )

@@ -1,0 +1,51 @@
+"""`backup list`: the snapshots of a repository, from its manifest alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from embedckpt.backup.records import Entry
+from embedckpt.backup.repository import Repository
+from embedckpt.operations.boundary import job
+from embedckpt.storage.location import Location, PathLike
+
+
+@dataclass(frozen=True, slots=True)
+class SnapshotSummary:
+    id: str
+    #: The name of its series.
+    name: str
+    #: When it was made, in UTC.
+    time: str
+    source: str | None
+    format: str
+    step: int | None
+    #: The size of its values, and what making it added to the repository.
+    bytes: int
+    added_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class BackupListReport:
+    """What `backup_list` found."""
+
+    repository: str
+    #: Series by series, each in the order in which its snapshots were made.
+    snapshots: tuple[SnapshotSummary, ...]
+    warnings: tuple[str, ...]
+
+
+def summarise_snapshot(series: str, entry: Entry) -> SnapshotSummary:
+    source = entry.source
+    return SnapshotSummary(
+        entry.id, series, entry.time, source.path, source.format, source.step, entry.size, entry.added
+    )
+
+
+@job
+def backup_list(repository: PathLike, *, name: str | None = None) -> BackupListReport:
+    """List the snapshots of a repository, or those of the series `name`."""
+    opened = Repository(Location.parse(repository))
+    chosen = opened.series(opened.head(), name)
+    snapshots = tuple(summarise_snapshot(series.name, entry) for series in chosen for entry in series.snapshots)
+    return BackupListReport(str(opened.folder), snapshots, ())

@@ -1,0 +1,84 @@
+"""`backup restore`: give a snapshot back, in its source's own form or in another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from embedckpt.backup import restoring
+from embedckpt.backup.repository import Repository
+from embedckpt.backup.snapshots import Shelf
+from embedckpt.backup.source import SnapshotSource, open_snapshot
+from embedckpt.backup.windows import Workers
+from embedckpt.common.errors import listed
+from embedckpt.formats.registry import SINGLE_FILE
+from embedckpt.layout.placement import Placement, PlacementOptions
+from embedckpt.operations.boundary import job
+from embedckpt.operations.convert import convert_cargo
+from embedckpt.operations.options import Resources, SourceOptions, budget_of
+from embedckpt.operations.outputs import Output
+from embedckpt.operations.reports import TransferReport, transfer_report
+from embedckpt.operations.selection import narrowed, select_tables
+from embedckpt.operations.sources import hints_of
+from embedckpt.storage.location import Location, PathLike
+from embedckpt.store.revisions import head
+from embedckpt.transfer.plan import make_plan
+
+
+@job
+def backup_restore(
+    repository: PathLike,
+    output: PathLike,
+    *,
+    name: str | None = None,
+    snapshot: str | None = None,
+    to: str | None = None,
+    table_names: Sequence[str] = (),
+    table_ids: Sequence[int] = (),
+    weights_only: bool = False,
+    tables_only: bool = False,
+    overwrite: bool = False,
+    source_options: SourceOptions | None = None,
+    resources: Resources | None = None,
+    dry_run: bool = False,
+) -> TransferReport:
+    """Write a snapshot, by default the newest of the series, with its source's format, keys, placement and files.
+
+    With another format, or only some of the tensors, this is `convert` of the snapshot.
+    """
+    opened, options = Repository(Location.parse(repository)), source_options or SourceOptions()
+    limits = resources or Resources()
+    with opened.reading("backup restore") as manifest:
+        entry = opened.choose(manifest, name, options.snapshot if snapshot is None else snapshot, options.step)
+        source = open_snapshot(Shelf(opened.folder).open(entry), hints_of(options))
+        catalog = source.catalog
+        target = Output.choose(output, to, catalog.format, overwrite, dry_run)
+        if target.format == catalog.format and not (table_names or table_ids or weights_only or tables_only):
+            return _restore_whole(source, target, limits)
+        numbers = select_tables(catalog.tables, table_names, table_ids, catalog.location)
+        is_copy = target.format == catalog.format == "tf"
+        cargo = narrowed(catalog, numbers, weights_only=weights_only, tables_only=tables_only, any_order=is_copy)
+        if files := [file.path for file in source.snapshot.form.files if not file.holes]:
+            note = f"only a whole restore in the source's format gives back {listed(files)}"
+            cargo = replace(cargo, warnings=(*cargo.warnings, note))
+        return convert_cargo(source, cargo, target, PlacementOptions(), None, limits)
+
+
+def _restore_whole(source: SnapshotSource, output: Output, resources: Resources) -> TransferReport:
+    output.refuse_overlap(source)
+    catalog, form, budget = source.catalog, source.snapshot.form, budget_of(resources)
+    if output.dry_run:
+        restoring.refuse_occupied(form, output.location, output.overwrite)
+    else:
+        restoring.restore(source.snapshot, output.location, output.overwrite, Workers(budget, resources.progress))
+    report = transfer_report(
+        catalog,
+        catalog,
+        make_plan(source, catalog.parts(), budget),
+        output=output.location,
+        format=output.format,
+        placement=Placement() if output.format in SINGLE_FILE and catalog.shard is None else catalog.placement,
+        commit=head(output.location).commit if form.store and not output.dry_run else catalog.commit,
+        dry_run=output.dry_run,
+    )
+    return replace(report, assumptions=())  # nothing was interpreted, so nothing was assumed

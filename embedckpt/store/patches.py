@@ -37,6 +37,7 @@ class PatchWriter:
         widest = max(dtypes.values(), key=lambda dtype: numpy_dtype(dtype).itemsize)
         grid = Grid.plan(RowMap(count), dim, widest, most_rows * dim * numpy_dtype(widest).itemsize)
         column = replace(grid, dim=1, dtype="int64", block_shape=grid.file_shape)
+        self.folder = folder
         self.window = grid.cells
         self._table = table
         self._slots = {
@@ -57,4 +58,5 @@ class PatchWriter:
 
     def finish(self, stamp: str | None = None) -> StoredTable:
         slots = {slot: writer.finish() for slot, writer in self._slots.items()}
-        return StoredTable(self._table, slots, stamp, self._ids and self._ids.finish(), tuple(sorted(self._marks)))
+        ids = self._ids.finish() if self._ids else None
+        return StoredTable(self._table, slots, stamp, ids, tuple(sorted(self._marks)))

@@ -1,0 +1,144 @@
+"""Merging a table's patches, and folding them into its rows.
+
+Patches of one size class are merged once there are `FAN_IN` of them, so a row is rewritten once per class and a
+read meets few patches. They are folded once they take half of the table's size, which bounds the space that is
+wasted, at the price of two more bytes written for each byte of patch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import takewhile
+
+from embedckpt.common.buffers import borrow
+from embedckpt.common.dtypes import Array, numpy_dtype
+from embedckpt.conventions.catalog import Part
+from embedckpt.layout.rowmap import RowMap
+from embedckpt.store import lineage
+from embedckpt.store.arrays import ArrayWriter
+from embedckpt.store.grid import Grid
+from embedckpt.store.ids import Ids, union
+from embedckpt.store.manifest import Provenance, Segment
+from embedckpt.store.patches import PatchWriter
+from embedckpt.store.segments import StoredTable, array_name
+from embedckpt.store.source import StoreSource
+from embedckpt.store.tables import Layer, TableReader
+from embedckpt.transfer.plan import make_plan
+from embedckpt.transfer.runner import for_each_window, read_window
+from embedckpt.updates.draft import Draft
+from embedckpt.updates.memory import Limits
+
+FAN_IN = 8
+#: Patches below a shard that was loaded later cannot be merged with those above it, so they could pile up.
+MOST_PATCHES = 64
+
+_UPDATE = Provenance("update")
+
+
+def to_merge(sizes: Sequence[int]) -> int:
+    """How many of the last patches to merge, given their rows: all that are of no larger class than the very last.
+
+    >>> to_merge([5000, *[100] * 7]), to_merge([5000, *[100] * 8]), to_merge([*[100] * 7, 5000])
+    (0, 8, 8)
+    """
+    classes = [(size.bit_length() - 1) // (FAN_IN.bit_length() - 1) for size in reversed(sizes)]
+    count = len(list(takewhile(lambda found: found <= classes[0], classes)))
+    return count if count >= FAN_IN else 0
+
+
+def patches_of(reader: TableReader) -> list[Layer]:
+    return [layer for layer in reader.layers if layer.segment.kind == "patch"]
+
+
+def stored_size(layer: Layer) -> int:
+    arrays = (*layer.stored.slots.values(), layer.stored.ids)
+    return sum(array.grid.rows.rows * array.grid.row_bytes for array in arrays if array)
+
+
+def table_size(reader: TableReader) -> int:
+    return reader.table.rows * reader.table.dim * sum(numpy_dtype(d).itemsize for d in reader.dtypes(None).values())
+
+
+def add_patch(draft: Draft, writer: PatchWriter, stamp: str, replaced: Sequence[Layer] = ()) -> None:
+    stored, names = writer.finish(stamp), {layer.segment.name for layer in replaced}
+    patch = Segment(writer.folder.name, draft.finish(writer.folder, stored), "patch", (stored.id,), _UPDATE)
+    draft.change(lambda manifest: manifest.replacing(stored.id, names, ()).with_segment(patch))
+
+
+def reclaim(draft: Draft, table: int, limits: Limits) -> None:
+    """Merge or fold, if either is due."""
+    while True:
+        reader = draft.table(table)
+        patches = patches_of(reader)
+        if len(patches) > MOST_PATCHES or 2 * sum(map(stored_size, patches)) >= table_size(reader):
+            fold(draft, table, limits)
+            return
+        last = list(takewhile(lambda layer: layer.segment.kind == "patch", reversed(reader.layers)))[::-1]
+        count = to_merge([layer.stored.ids.grid.rows.rows for layer in last if layer.stored.ids])
+        if not count:
+            return
+        _merge(draft, table, TableReader(reader.table, draft.manifest.row_map(table), last[-count:]), limits)
+
+
+def _merge(draft: Draft, table: int, patches: TableReader, limits: Limits) -> None:
+    lists, dim = [patches.ids_of(layer) for layer in patches.layers], patches.table.dim
+    dtypes = {slot: array.grid.dtype for slot, array in patches.layers[-1].stored.slots.items()}
+    windows = limits.windows(dim * max(numpy_dtype(dtype).itemsize for dtype in dtypes.values()), len(dtypes) + 2)
+    count = sum(map(len, union(lists)))
+    writer = PatchWriter(draft.new_folder(), table, count, dim, dtypes, windows.rows)
+    windows.run(
+        union(lists), count, writer.window, lambda at, ids: writer.write(at, ids, rows_of(patches, ids, dtypes))
+    )
+    add_patch(draft, writer, lineage.combined(layer.stored.lineage for layer in patches.layers), patches.layers)
+
+
+def rows_of(reader: TableReader, ids: Ids, dtypes: dict[str, str]) -> dict[str, Array]:
+    """Some rows of these slots, in buffers that are this thread's until its next call."""
+    rows = {slot: borrow(f"old {slot}", (len(ids), reader.table.dim), numpy_dtype(d)) for slot, d in dtypes.items()}
+    for slot, out in rows.items():
+        reader.read(slot, ids, out)
+    return rows
+
+
+def is_mixed(reader: TableReader) -> bool:
+    return len({reader.lineage(base) for base in _showing(reader)} - {None}) > 1
+
+
+def _showing(reader: TableReader) -> list[Layer]:
+    bases = (layer for layer in reader.layers if layer.segment.kind == "rows")
+    return [base for base in bases if any(array.grid.rows.rows for array in base.stored.slots.values())]
+
+
+def fold(draft: Draft, table: int, limits: Limits) -> None:
+    """Write the current rows of a fully loaded table as one segment. Mixed shards stay apart, and so stay mixed."""
+    reader = draft.table(table)
+    bases = _showing(reader)
+    if is_mixed(reader):
+        new = [_rewritten(draft, table, base.segment, reader.lineage(base), limits) for base in bases]
+    else:
+        latest = max(reversed(bases), key=lambda base: base.segment.source.path is not None).segment
+        state = next(filter(None, map(reader.lineage, bases)), None)
+        new = [_rewritten(draft, table, replace(latest, shard=None), state, limits)]
+    old = {layer.segment.name for layer in reader.layers}
+    draft.change(lambda manifest: manifest.replacing(table, old, new))
+
+
+def _rewritten(draft: Draft, table: int, like: Segment, state: str | None, limits: Limits) -> Segment:
+    source, budget = StoreSource(draft.store, draft.manifest, [table], like.shard), limits.budget(0)
+    holding, folder = source.holding(table), draft.new_folder()
+    rows = draft.manifest.row_map(table) if like.shard is None else RowMap(len(holding.ids))
+    writers = {
+        slot: ArrayWriter(
+            folder / array_name(table, slot, at), Grid.plan(rows, holding.table.dim, dtype, budget.window)
+        )
+        for at, (slot, dtype) in enumerate(holding.dtypes.items())
+    }
+
+    def move(part: Part, ids: range) -> None:
+        writers[part.name].write(part.ids.index(ids[0]), read_window(source, part, ids))
+
+    plan = make_plan(source, list(map(holding.part, writers)), budget, lambda part, _: writers[part.name].grid)
+    for_each_window(plan, move, limits.progress)
+    stored = StoredTable(table, {slot: writer.finish() for slot, writer in writers.items()}, state)
+    return replace(like, name=folder.name, index_digest=draft.finish(folder, stored), tables=(table,))

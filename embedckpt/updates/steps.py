@@ -1,0 +1,103 @@
+"""One optimizer step on a table of a store, written as a patch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from embedckpt.common.buffers import borrow
+from embedckpt.common.dtypes import numpy_dtype
+from embedckpt.common.errors import quoted
+from embedckpt.layout.agreement import check_slots
+from embedckpt.layout.hyperparameters import MULTIPLY_LINEAR, canonical_name, parse_hyperparameters
+from embedckpt.layout.optimizers import OPTIMIZERS
+from embedckpt.layout.table import Table
+from embedckpt.optimizers.settings import Settings, resolve_settings
+from embedckpt.optimizers.step import step_tile, tiles
+from embedckpt.storage.location import Location
+from embedckpt.store.ids import Ids
+from embedckpt.store.lineage import new_stamp
+from embedckpt.store.manifest import Manifest
+from embedckpt.store.patches import PatchWriter
+from embedckpt.store.source import StoreSource
+from embedckpt.updates.draft import Draft
+from embedckpt.updates.gradients import Gradients
+from embedckpt.updates.memory import Limits
+from embedckpt.updates.reclaim import add_patch, rows_of
+
+
+@dataclass(frozen=True, slots=True)
+class Overrides:
+    """What the user sets. A hyperparameter goes to the tables whose optimizer has it, and one of them must."""
+
+    hyperparameters: Mapping[str, object]
+    global_step: int | None
+
+    def check(self, tables: Sequence[Table]) -> None:
+        optimizers = [OPTIMIZERS[table.optimizer] for table in tables]
+        for name, value in self.hyperparameters.items():
+            if not any(canonical_name(optimizer, name) for optimizer in optimizers):
+                parse_hyperparameters(optimizers[0], {name: value})  # which refuses it, and suggests another
+
+    def settings(self, table: Table, of_batch: Mapping[str, object], step_of_batch: int | None) -> Settings:
+        optimizer = OPTIMIZERS[table.optimizer]
+        own = {name: value for name, value in self.hyperparameters.items() if canonical_name(optimizer, name)}
+        step = step_of_batch if self.global_step is None else self.global_step
+        return resolve_settings(
+            table.optimizer, table.hyperparameters, of_batch, own, global_step=step, table=table.name
+        )
+
+
+def assumptions(settings: Settings) -> list[str]:
+    values = ", ".join(f"{name} = {str(settings.values[name]).lower()}" for name in settings.assumed)
+    return (
+        [f"table {quoted(settings.table or '')}: nothing sets these, so the defaults are used: {values}"]
+        if values
+        else []
+    )
+
+
+def with_mode(table: Table, settings: Settings) -> Table:
+    """The table after a step. One that was told what the linears mean has made them mean that."""
+    if MULTIPLY_LINEAR not in settings.values or MULTIPLY_LINEAR in settings.assumed:
+        return table
+    return replace(table, hyperparameters={**table.hyperparameters, MULTIPLY_LINEAR: settings.values[MULTIPLY_LINEAR]})
+
+
+def require_loaded(store: Location, manifest: Manifest, table: int) -> None:
+    """A step goes row by row, so shards from different checkpoints are no obstacle. They stay marked as such."""
+    holding = StoreSource(store, manifest, allow_mixed=True).holding(table)
+    if holding.problem:
+        raise holding.problem
+    check_slots(holding.table, holding.dtypes)
+
+
+def take_step(draft: Draft, table: int, settings: Settings, gradients: Gradients, limits: Limits, held: int) -> None:
+    """`held` is the memory that the gradients take."""
+    if not len(gradients):
+        return
+    reader = draft.table(table)
+    found, dim = reader.dtypes(None), reader.table.dim
+    dtypes = {slot: found[slot] for slot in settings.slots}
+    width = max(4, *(numpy_dtype(dtype).itemsize for dtype in dtypes.values()))
+    windows = limits.windows(dim * width, 2 * len(dtypes) + 4, held)
+    writer = PatchWriter(draft.new_folder(), table, len(gradients), dim, dtypes, windows.rows)
+
+    def step(first: int, ids: Ids) -> None:
+        sums, old = gradients.sums(first, ids), rows_of(reader, ids, dtypes)
+        new = {slot: borrow(f"new {slot}", rows.shape, rows.dtype) for slot, rows in old.items()}
+        for tile in tiles(len(ids), dim):
+            before, after = ({slot: rows[tile] for slot, rows in slots.items()} for slots in (old, new))
+            step_tile(settings, before, sums[tile], ids[tile], after)
+        writer.write(first, ids, new)
+
+    def keep_mode(manifest: Manifest) -> Manifest:
+        tables = list(manifest.layout.tables)
+        tables[table] = with_mode(tables[table], settings)
+        return replace(manifest, layout=replace(manifest.layout, tables=tuple(tables)))
+
+    windows.run(gradients.ids(), len(gradients), writer.window, step)
+    gradients.check()
+    add_patch(draft, writer, new_stamp())
+    if with_mode(reader.table, settings) != reader.table:
+        draft.change(keep_mode)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
+from embedckpt.conventions.jax import placeholder
+from embedckpt.conventions.jax.specs import USUAL_ITEM
 from embedckpt.conventions.jax.variables import SLOT, Variable
 from embedckpt.conventions.request import Request
 from embedckpt.formats.base import Contents, Tensor
@@ -14,6 +16,10 @@ from embedckpt.formats.orbax.records import FORMAT, Leaf, Path, restored, stored
 DEFAULT_ITEM = "default"
 #: Another framework's tensors get an item of their own, so that a model's item has just the model's leaves.
 OTHERS_ITEM = "other_tensors"
+
+
+def _place(tensor: Tensor) -> tuple[str, Path]:
+    return tree.item_of(tensor) or "", tree.path_of(tensor) or (tensor.key,)
 
 
 class Leaves:
@@ -37,13 +43,17 @@ class Leaves:
         flavour = "manager" if attributes.flavour == "bare" and not self.is_bare else attributes.flavour
         self._contents = tree.with_attributes(self._contents, replace(attributes, flavour=flavour))
         for tensor in carried:
-            self._carry(tensor, self._saved.get(saved_keys.get(tensor.key, "")))
+            if tensor.key in saved_keys:
+                self._carry(tensor, self._saved[saved_keys[tensor.key]])
+            elif tensor.key != tree.proto_key(USUAL_ITEM):  # that one describes an earlier checkpoint
+                # A step that has been through another framework returns to where the placeholder would be.
+                self._carry(tensor, placeholder.STEP if tensor.key == placeholder.STEP.key else None)
 
     def _carry(self, tensor: Tensor, saved: Tensor | None) -> None:
         if saved and saved.dtype == "file":
             self._tensors.append(replace(tensor, key=saved.key))
         else:
-            item, path = self.former_place(saved.key) if saved else (OTHERS_ITEM, (tensor.key,))
+            item, path = _place(saved) if saved else (OTHERS_ITEM, (tensor.key,))
             dtype, shape = (tensor.dtype, tensor.shape) if tensor.encoded_size is None else ("uint8", (tensor.size,))
             self.add(item, path, dtype, shape)
         if self._tensors[-1].key != tensor.key:
@@ -51,8 +61,7 @@ class Leaves:
 
     def former_place(self, key: str) -> tuple[str, Path]:
         """The item and the path of one of the origin's leaves."""
-        tensor = self._saved[key]
-        return tree.item_of(tensor) or "", tree.path_of(tensor) or (key,)
+        return _place(self._saved[key])
 
     def add(self, item: str, path: Path, dtype: str, shape: tuple[int, ...], like: str | None = None) -> str:
         """Returns the key. A leaf keeps what the origin says of it; a new one has the type of the leaf `like`."""

@@ -138,8 +138,10 @@ class Restacking:
     def _rotation_model(self, given: Stack, before: Stack, table: str, cores: int | None) -> tuple[Stack, int]:
         """The stack whose rotation is to be followed, and its shards. A custom one outlives a change of topology."""
         shards = self._former.placement.num_shards
-        if cores is None or self._request.placement is None:  # a layout that is a spec has rotations of its own
-            is_kept = self._request.placement in (None, self._former.placement.for_tables(self._request.cargo.tables))
+        if self._request.placement is None:
+            is_kept = True
+        elif cores is None:  # a spec given as the layout has its own rotations; closing up a stack had to guess them
+            is_kept = shards == self._shards and len(given.members) < len(before.members)
         else:
             is_kept = _rotation_step(given, self._shards) == cores % self._shards and self._is_custom(before, table)
             if is_kept and shards != self._shards:

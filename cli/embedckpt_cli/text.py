@@ -10,7 +10,7 @@ from embedckpt.common.errors import quoted
 from embedckpt.common.sizes import format_size
 
 if TYPE_CHECKING:
-    from embedckpt.operations.reports import PlacementSummary, SlotSummary, TransferReport
+    from embedckpt.operations.reports import EditSummary, PlacementSummary, SlotEdit, SlotSummary, TransferReport
 
 _MOST_ROWS = 40
 
@@ -58,6 +58,27 @@ def assumptions(notes: Iterable[str]) -> Iterator[str]:
     return (f"note: {note}" for note in notes)
 
 
+def _edit(edit: EditSummary) -> Iterator[str]:
+    if edit.output_table is None:
+        yield f"Edit of {name(edit.table)}: dropped, with its {count(edit.rows_dropped, 'row')}"
+        return
+    added = f"{edit.rows_added:,} added" + (f" ({edit.new_rows})" if edit.new_rows else "")
+    facts = [f"{count(edit.rows_kept, 'row')} kept, {added}, {edit.rows_dropped:,} dropped"]
+    facts += [f"{edit.old_optimizer} -> {edit.optimizer}"] * (edit.optimizer != edit.old_optimizer)
+    facts += [f"renamed to {name(edit.output_table)}"] * (edit.output_table != edit.table)
+    yield f"Edit of {name(edit.table)}: {'; '.join(facts)}"
+    yield from map(_slot_edit, edit.slots)
+
+
+def _slot_edit(slot: SlotEdit) -> str:
+    facts = [slot.action + (f" from {name(slot.source)}" if slot.source and slot.source != slot.name else "")]
+    if slot.dtype and slot.old_dtype not in (None, slot.dtype):
+        facts.append(f"{slot.old_dtype} -> {slot.dtype}")
+    if slot.largest_error is not None:
+        facts.append(f"largest error {slot.largest_error:.3g}")
+    return f"  {name(slot.name)}: {', '.join(facts)}"
+
+
 def transfer(report: TransferReport, verb: str, past: str) -> Iterator[str]:
     """What `load`, `retrieve` or `convert` did."""
     shard = "" if report.shard_id is None else f"shard {report.shard_id} of "
@@ -71,6 +92,8 @@ def transfer(report: TransferReport, verb: str, past: str) -> Iterator[str]:
         rows = [(name(t.name), f"{t.rows:,}", str(t.dim), t.optimizer, slots(t.slots)) for t in report.tables]
         yield from columns([heading, *rows], right=(1, 2), most=_MOST_ROWS)
     yield from stacks(report.placement)
+    for summary in report.edits:
+        yield from _edit(summary)
     totals = Counter(fate.action for fate in report.tensors)
     tally = ", ".join(f"{number:,} {action.replace('_', ' ')}" for action, number in totals.items())
     yield f"Of the source's {count(len(report.tensors), 'tensor')}: {tally}"

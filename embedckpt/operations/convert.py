@@ -8,23 +8,25 @@ from functools import partial
 
 from embedckpt.common.errors import RequestError, listed, quoted
 from embedckpt.conventions.catalog import Catalog, Source, read_metadata
-from embedckpt.conventions.checkpoint_source import CheckpointSource
-from embedckpt.conventions.design import design_like, design_output
+from embedckpt.conventions.design import design_output
 from embedckpt.conventions.matching import absent_table
 from embedckpt.conventions.request import Request
+from embedckpt.edits.file import read_edits
 from embedckpt.formats.registry import SINGLE_FILE
 from embedckpt.layout.agreement import agreed_table
 from embedckpt.layout.layout import Layout
 from embedckpt.layout.placement import Placement, PlacementOptions
 from embedckpt.operations.boundary import job
-from embedckpt.operations.like import Blend
+from embedckpt.operations.edited_job import EditedJob
+from embedckpt.operations.editing import apply_edits, hints_before
+from embedckpt.operations.like import convert_like
 from embedckpt.operations.options import Resources, SourceOptions
 from embedckpt.operations.outputs import Output, write_checkpoint, write_store
 from embedckpt.operations.reordering import check_reordering
-from embedckpt.operations.reports import TensorFate, TransferReport
+from embedckpt.operations.reports import TransferReport
 from embedckpt.operations.selection import narrowed, select_tables
-from embedckpt.operations.sources import hints_of, open_source, read_layout
-from embedckpt.storage.location import PathLike
+from embedckpt.operations.sources import open_source, read_layout
+from embedckpt.storage.location import Location, PathLike
 from embedckpt.store.source import STORE
 
 
@@ -43,6 +45,7 @@ def convert(
     device_kind: str | None = None,
     layout: PathLike | None = None,
     like: PathLike | None = None,
+    edits: PathLike | None = None,
     weights_only: bool = False,
     tables_only: bool = False,
     overwrite: bool = False,
@@ -53,7 +56,8 @@ def convert(
     """Write a checkpoint or a store in another format or placement, with no store in between.
 
     The placement is that of the arguments, over that of the `layout` file or of the source. With `like`, a
-    checkpoint of the target model gives the placement, the keys and the other tensors.
+    checkpoint of the target model gives the placement, the keys and the other tensors. `edits` is a file of
+    changes to make to the tables on the way; `layout` and `like` then describe the edited tables.
     """
     options, limits = source_options or SourceOptions(), resources or Resources()
     asked = PlacementOptions(sharding, num_shards, num_devices, cores_per_device, device_kind)
@@ -63,7 +67,8 @@ def convert(
             remedy="leave out --layout, --weights-only, --tables-only and the placement options",
         )
     wanted = None if layout is None else read_layout(layout, asked)
-    with open_source(source, "convert", options, limits, hints_of(options, wanted)) as opened:
+    edit_list = () if edits is None else read_edits(Location.parse(edits))
+    with open_source(source, "convert", options, limits, hints_before(edit_list, options, wanted)) as opened:
         catalog = opened.catalog
         if catalog.shard is not None:
             raise RequestError(
@@ -73,21 +78,34 @@ def convert(
             )
         numbers = select_tables(catalog.tables, table_names, table_ids, catalog.location)
         is_filtered = bool(table_names or table_ids)
+        choose = partial(Output.choose, output, to, overwrite=overwrite, dry_run=dry_run)
+        format = None if like is not None else choose(catalog.format).format
+        tables_only = tables_only or like is not None
+        if edit_list:
+            edited, cargo = apply_edits(
+                opened, numbers, edit_list, limits, format=format, weights_only=weights_only, tables_only=tables_only
+            )
+        else:
+            # Partitions that are copied as they are need no known order.
+            is_copy = format == catalog.format == "tf" and not asked and wanted is None
+            edited = None
+            cargo = narrowed(catalog, numbers, weights_only=weights_only, tables_only=tables_only, any_order=is_copy)
+        rows = edited.source if edited else opened
         if like is not None:
-            cargo = narrowed(catalog, numbers, tables_only=True)
-            choose = partial(Output.choose, output, to, overwrite=overwrite, dry_run=dry_run)
-            return _convert_like(opened, cargo, like, sharding, choose, is_filtered, limits)
-        target = Output.choose(output, to, catalog.format, overwrite, dry_run)
-        # Partitions that are copied as they are need no known order.
-        is_copy = target.format == catalog.format == "tf" and not asked and wanted is None
-        cargo = narrowed(catalog, numbers, weights_only=weights_only, tables_only=tables_only, any_order=is_copy)
+            return convert_like(rows, cargo, like, sharding, choose, is_filtered, limits, edited)
         if wanted:
-            cargo = _held_to(wanted, cargo, is_filtered, weights_only)
-        return convert_cargo(opened, cargo, target, asked, wanted, limits)
+            cargo = _held_to(wanted, cargo, is_filtered, weights_only, in_its_order=bool(edited))
+        return convert_cargo(rows, cargo, choose(catalog.format), asked, wanted, limits, edited)
 
 
 def convert_cargo(
-    source: Source, cargo: Catalog, output: Output, asked: PlacementOptions, layout: Layout | None, resources: Resources
+    source: Source,
+    cargo: Catalog,
+    output: Output,
+    asked: PlacementOptions,
+    layout: Layout | None,
+    resources: Resources,
+    edits: EditedJob | None = None,
 ) -> TransferReport:
     if not cargo.holdings:
         remedy = "name its tables with --source-table KEY; `embedckpt inspect` lists the keys"
@@ -103,13 +121,17 @@ def convert_cargo(
     )
     if output.format == STORE:
         check_reordering(cargo, None)
-        return write_store(source, cargo, output, resources)
+        return write_store(source, cargo, output, resources, edits)
     request = Request(
         output.format, cargo, partial(read_metadata, source), placement, _auto_stack(source, output, layout)
     )
     design = design_output(request)
     check_reordering(cargo, design.blueprint)
-    return write_checkpoint(source, cargo, design, output, resources)
+    if edits and edits.origin and request.origin and placement is None:  # the restated origin is the output
+        assumptions = dict.fromkeys((*edits.origin.assumptions, *design.assumptions))
+        warnings = dict.fromkeys((*edits.origin.warnings, *design.warnings))
+        design = replace(design, assumptions=tuple(assumptions), warnings=tuple(warnings))
+    return write_checkpoint(source, cargo, design, output, resources, edits)
 
 
 def _placement(cargo: Catalog, output: Output, asked: PlacementOptions, layout: Layout | None) -> Placement | None:
@@ -141,7 +163,7 @@ def _auto_stack(source: Source, output: Output, layout: Layout | None) -> bool:
     return layout is None and (catalog.placement.sharding != "sparsecore" or crosses)
 
 
-def _held_to(layout: Layout, cargo: Catalog, is_filtered: bool, weights_only: bool) -> Catalog:
+def _held_to(layout: Layout, cargo: Catalog, is_filtered: bool, weights_only: bool, in_its_order: bool) -> Catalog:
     """The cargo, with the hyperparameters of the output's layout. It must have that layout's tables."""
     found = {holding.table.name: holding for holding in cargo.holdings}
     for table in layout.tables:
@@ -157,39 +179,5 @@ def _held_to(layout: Layout, cargo: Catalog, is_filtered: bool, weights_only: bo
             file=cargo.location,
             remedy="add them to the layout, or choose the tables with --table-name",
         )
-    return replace(cargo, holdings=tuple(found.values()))
-
-
-def _convert_like(
-    source: Source,
-    cargo: Catalog,
-    like: PathLike,
-    sharding: str | None,
-    choose_output: partial[Output],
-    is_filtered: bool,
-    resources: Resources,
-) -> TransferReport:
-    """`sharding` says whether the partitions of a name-based `like` are div or mod."""
-    if not cargo.holdings:
-        raise RequestError("no table was found", file=cargo.location, remedy="name its tables with --source-table")
-    options = SourceOptions(sharding=sharding)
-    with open_source(like, "convert", options, resources, hints_of(options, Layout(cargo.tables))) as model:
-        output = choose_output(model.catalog.format)
-        if (
-            not isinstance(model, CheckpointSource)
-            or output.format != model.catalog.format
-            or model.catalog.shard is not None
-        ):
-            raise RequestError(
-                "--like takes a whole checkpoint in the output's format",
-                file=model.catalog.location,
-                expected=output.format if output.format != STORE else "a checkpoint",
-                found=model.catalog.format,
-                remedy="leave out --to, or describe the output with --layout",
-            )
-        blend = Blend(source, cargo, model, partial=is_filtered)
-        design = design_like(Request(output.format, blend.cargo, partial(read_metadata, model)), model.blueprint)
-        report = write_checkpoint(blend, blend.cargo, design, output, resources)
-    left_out = {tensor.key for tensor in source.catalog.others}
-    fates = tuple(TensorFate(fate.key, "left_out") if fate.key in left_out else fate for fate in report.tensors)
-    return replace(report, tensors=fates)
+    first = [found.pop(table.name) for table in layout.tables if table.name in found] if in_its_order else []
+    return replace(cargo, holdings=(*first, *found.values()))

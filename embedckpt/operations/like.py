@@ -4,14 +4,60 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from embedckpt.common.dtypes import Array
 from embedckpt.common.errors import RequestError, listed, quoted
-from embedckpt.conventions.catalog import Catalog, Holding, Part, Source
+from embedckpt.conventions.catalog import Catalog, Holding, Part, Source, read_metadata
 from embedckpt.conventions.checkpoint_source import CheckpointSource
+from embedckpt.conventions.design import design_like
 from embedckpt.conventions.matching import absent_table
+from embedckpt.conventions.request import Request
+from embedckpt.layout.layout import Layout
+from embedckpt.operations.edited_job import EditedJob
+from embedckpt.operations.options import Resources, SourceOptions
+from embedckpt.operations.outputs import Output, write_checkpoint
+from embedckpt.operations.reports import TensorFate, TransferReport
 from embedckpt.operations.selection import readable
-from embedckpt.storage.location import Location
+from embedckpt.operations.sources import hints_of, open_source
+from embedckpt.storage.location import Location, PathLike
+from embedckpt.store.source import STORE
+
+
+def convert_like(
+    source: Source,
+    cargo: Catalog,
+    like: PathLike,
+    sharding: str | None,
+    choose_output: partial[Output],
+    is_filtered: bool,
+    resources: Resources,
+    edits: EditedJob | None,
+) -> TransferReport:
+    """`sharding` says whether the partitions of a name-based `like` are div or mod."""
+    if not cargo.holdings:
+        raise RequestError("no table was found", file=cargo.location, remedy="name its tables with --source-table")
+    options = SourceOptions(sharding=sharding)
+    with open_source(like, "convert", options, resources, hints_of(options, Layout(cargo.tables))) as model:
+        output = choose_output(model.catalog.format)
+        if (
+            not isinstance(model, CheckpointSource)
+            or output.format != model.catalog.format
+            or model.catalog.shard is not None
+        ):
+            raise RequestError(
+                "--like takes a whole checkpoint in the output's format",
+                file=model.catalog.location,
+                expected=output.format if output.format != STORE else "a checkpoint",
+                found=model.catalog.format,
+                remedy="leave out --to, or describe the output with --layout",
+            )
+        blend = Blend(source, cargo, model, partial=is_filtered)
+        design = design_like(Request(output.format, blend.cargo, partial(read_metadata, model)), model.blueprint)
+        report = write_checkpoint(blend, blend.cargo, design, output, resources, edits)
+    left_out = {tensor.key for tensor in (edits.original if edits else source.catalog).others}
+    fates = tuple(TensorFate(fate.key, "left_out") if fate.key in left_out else fate for fate in report.tensors)
+    return replace(report, tensors=fates)
 
 
 class Blend:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from embedckpt.common.errors import RequestError, quoted, suggestion
-from embedckpt.conventions.catalog import Catalog, Source
+from embedckpt.conventions.catalog import Catalog, Source, Target
 from embedckpt.conventions.checkpoint_target import CheckpointTarget
 from embedckpt.conventions.request import Design
 from embedckpt.formats.registry import SINGLE_FILE, SUFFIXES, format_named
 from embedckpt.layout.layout import Layout
 from embedckpt.layout.placement import Placement
+from embedckpt.operations.edited_job import EditedJob
 from embedckpt.operations.options import Resources, budget_of
 from embedckpt.operations.reports import TransferReport, transfer_report
 from embedckpt.storage.location import Location, PathLike
@@ -18,7 +19,7 @@ from embedckpt.storage.publish import is_staging
 from embedckpt.store.manifest import Provenance
 from embedckpt.store.source import STORE
 from embedckpt.store.target import NewStore, refuse_existing
-from embedckpt.transfer.plan import make_plan
+from embedckpt.transfer.plan import Plan, make_plan
 from embedckpt.transfer.runner import copy
 
 FORMATS = ("tf", "orbax", "hdf5", "npz", "safetensors", STORE)
@@ -71,7 +72,7 @@ def provenance_of(catalog: Catalog) -> Provenance:
 
 
 def write_checkpoint(
-    source: Source, cargo: Catalog, design: Design, output: Output, resources: Resources
+    source: Source, cargo: Catalog, design: Design, output: Output, resources: Resources, edits: EditedJob | None = None
 ) -> TransferReport:
     """Write `cargo`, which is read from `source`, in the form that `design` gives it."""
     output.refuse_overlap(source)
@@ -84,16 +85,16 @@ def write_checkpoint(
         assumptions=(*cargo.assumptions, *design.assumptions),
         warnings=(*cargo.warnings, *design.warnings),
     )
-    plan = make_plan(source, cargo.parts(), budget_of(resources))
+    plan = make_plan(source, cargo.parts(), edits.budget() if edits else budget_of(resources))
     if output.dry_run:
         output.refuse_existing()
     else:
         with format_named(output.format).open_writer(output.location, blueprint.contents, output.overwrite) as writer:
             target = CheckpointTarget(writer, design)
-            copy(plan, source, target, resources.progress)
+            _copy(plan, source, target, resources, edits)
             target.publish()
     is_in_id_order = output.format in SINGLE_FILE and cargo.shard is None
-    return transfer_report(
+    report = transfer_report(
         source.catalog,
         cargo,
         plan,
@@ -104,9 +105,12 @@ def write_checkpoint(
         dry_run=output.dry_run,
         rewritten=rewritten,
     )
+    return edits.completed(report, cargo, plan) if edits else report
 
 
-def write_store(source: Source, cargo: Catalog, output: Output, resources: Resources) -> TransferReport:
+def write_store(
+    source: Source, cargo: Catalog, output: Output, resources: Resources, edits: EditedJob | None = None
+) -> TransferReport:
     """Write `cargo` as a new store, in the cargo's placement."""
     output.refuse_overlap(source)
     refuse_existing(output.location, output.overwrite)
@@ -114,13 +118,13 @@ def write_store(source: Source, cargo: Catalog, output: Output, resources: Resou
         raise RequestError(
             "a store needs a table, and none was found", file=cargo.location, remedy="name one with --source-table"
         )
-    budget = budget_of(resources)
+    budget = edits.budget() if edits else budget_of(resources)
     store = NewStore(Layout(cargo.tables, cargo.placement), cargo, provenance_of(cargo))
     plan = make_plan(source, cargo.parts(), budget, store.load.grid)
     if not output.dry_run:
         with store.building(output.location, output.overwrite, budget.window) as target:
-            copy(plan, source, target, resources.progress)
-    return transfer_report(
+            _copy(plan, source, target, resources, edits)
+    report = transfer_report(
         source.catalog,
         cargo,
         plan,
@@ -130,3 +134,11 @@ def write_store(source: Source, cargo: Catalog, output: Output, resources: Resou
         commit=None if output.dry_run else store.manifest.commit,
         dry_run=output.dry_run,
     )
+    return edits.completed(report, cargo, plan) if edits else report
+
+
+def _copy(plan: Plan, source: Source, target: Target, resources: Resources, edits: EditedJob | None) -> None:
+    if edits:
+        edits.copy(plan, source, target)
+    else:
+        copy(plan, source, target, resources.progress)

@@ -58,6 +58,35 @@ class TensorFate:
 
 
 @dataclass(frozen=True, slots=True)
+class SlotEdit:
+    name: str
+    #: Of the kept rows. "carried": as they were. "translated": scaled to the new optimizer's terms. "started": at
+    #: the initial value. "derived": FTRL's linears, from the weights. "dropped": the output has no such slot.
+    action: Literal["carried", "translated", "started", "derived", "dropped"]
+    #: The source's slot that it comes from, and that slot's dtype.
+    source: str | None
+    old_dtype: str | None
+    dtype: str | None
+    #: The largest absolute error of rounding, or None if the dtype is not narrowed.
+    largest_error: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class EditSummary:
+    #: The table's name in the source, and in the output; None there if it is dropped.
+    table: str
+    output_table: str | None
+    rows_kept: int
+    rows_added: int
+    rows_dropped: int
+    #: "zeros", "mean" or "normal"; None if no row is added.
+    new_rows: str | None
+    old_optimizer: str
+    optimizer: str | None
+    slots: tuple[SlotEdit, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class TransferReport:
     """What `load`, `retrieve` or `convert` did, or with `dry_run` would do."""
 
@@ -81,6 +110,8 @@ class TransferReport:
     threads: int
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
+    #: Each table that `convert` edits.
+    edits: tuple[EditSummary, ...] = ()
 
 
 def summarise_placement(placement: Placement, order_known: bool = True) -> PlacementSummary:
@@ -103,7 +134,7 @@ def summarise_table(holding: Holding) -> TableSummary:
     return TableSummary(table.name, table.rows, table.dim, table.optimizer, slots, holding.nbytes, holding.reason)
 
 
-def _fates(source: Catalog, cargo: Catalog, rewritten: Collection[str]) -> tuple[TensorFate, ...]:
+def fates(source: Catalog, cargo: Catalog, rewritten: Collection[str]) -> tuple[TensorFate, ...]:
     converted = {holding.keys.get(slot) for holding in cargo.holdings for slot in holding.dtypes}
     copied = {tensor.key for tensor in cargo.others}
     slots = dict.fromkeys(key for holding in source.holdings for key in holding.keys.values())
@@ -147,7 +178,7 @@ def transfer_report(
         placement=summarise_placement(placement, all(holding.order_known for holding in cargo.holdings)),
         shard_id=cargo.shard,
         tables=tuple(map(summarise_table, cargo.holdings)),
-        tensors=_fates(source, cargo, rewritten),
+        tensors=fates(source, cargo, rewritten),
         bytes=plan.nbytes,
         scratch_bytes=cargo.scratch_needed,
         tasks=len(plan),

@@ -18,6 +18,7 @@ from embedckpt_cli.output import Voice
 @options.placement
 @click.option("--layout", metavar="FILE", help="A layout that gives the output's placement and stacks.")
 @click.option("--like", metavar="CHECKPOINT", help="Take the keys, stacks and other tensors from this checkpoint.")
+@click.option("--edits", metavar="FILE", help="Resize, remap, cast, rename or drop tables, or change optimizers.")
 @options.output
 @options.source()
 @options.dry_run
@@ -33,5 +34,6 @@ def convert(voice: Voice, **arguments: Any) -> int:
       embedckpt convert train/ranker out --num-devices 4 --device-kind v5p
       embedckpt convert tf-sparsecore/ jax-out --like fresh-jax-checkpoint/
       embedckpt convert out serving.safetensors --weights-only
+      embedckpt convert train/ranker next-week --edits refresh.toml
     """
     return voice.report(embedckpt.convert(**arguments), lambda report: text.transfer(report, "convert", "Converted"))

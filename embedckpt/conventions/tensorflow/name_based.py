@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
-from embedckpt.common.errors import listed, quoted
+from embedckpt.common.errors import RequestError, listed, quoted
 from embedckpt.conventions.blueprint import Binding, Blueprint
 from embedckpt.conventions.catalog import Holding
 from embedckpt.conventions.discovery import AmbiguousSlotsError, Candidate, Discovery, could_be_table, whole_table
@@ -98,11 +98,17 @@ def design(request: Request) -> Design:
                 table.rows, min(table.rows, request.placement.num_shards), request.placement.sharding == "mod"
             )
         else:
-            rows = replace(before.rows, rows=table.rows) if before else RowMap(table.rows)
-            rows = replace(rows, shards=min(rows.shards, table.rows))
+            rows = _kept_rows(table.rows, before, origin) if before and origin else RowMap(table.rows)
+        if "float16" in holding.dtypes.values() and not rows.in_id_order:
+            raise RequestError(
+                f"table {quoted(table.name)} cannot be mod-sharded in float16, which TensorFlow cannot partition",
+                remedy="use bfloat16, or --sharding div or none",
+            )
         bindings.append(Binding(table, keys, rows, order_known=holding.order_known, lineage=holding.lineage))
         for slot, dtype in holding.dtypes.items():
-            saved = origin.tensors.get(keys[slot]) if origin and not request.placement else None
+            saved = (
+                origin.tensors.get(before.keys.get(slot, "")) if origin and before and not request.placement else None
+            )
             shape = (table.rows, table.dim)
             slices = saved.slices if saved and saved.shape == shape else partition_slices(*shape, rows.shards)
             tensors.append(Tensor(keys[slot], dtype, shape, slices))
@@ -114,6 +120,14 @@ def design(request: Request) -> Design:
     )
     placement = request.placement or placement_of(bindings, None)
     return Design(Blueprint(NAME_BASED, contents, tuple(bindings), placement), assumptions=tuple(assumptions))
+
+
+def _kept_rows(rows: int, before: Binding, origin: Blueprint) -> RowMap:
+    """As many partitions as before. A table with fewer rows than hosts had one per row, and gains some as it grows."""
+    job = origin.placement
+    if before.rows.shards == before.table.rows < rows and job.num_shards >= before.rows.shards:
+        return RowMap(rows, min(rows, job.num_shards), job.sharding == "mod")
+    return replace(before.rows, rows=rows, shards=min(before.rows.shards, rows))
 
 
 def _keys(holding: Holding, before: Binding | None) -> dict[str, str]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -23,12 +24,21 @@ from embedckpt.layout.optimizers import PARAMETERS
 from embedckpt.layout.placement import Placement, sparsecore
 from embedckpt.layout.rowmap import RowMap
 from embedckpt.layout.stacking import Stack
+from embedckpt.layout.table import Table
 
 _USUAL_OWNER = "embedding"
 
 
 def design(request: Request) -> Design:
     return _Designer(request).design()
+
+
+def _comparable(tables: Sequence[Table]) -> list[Table]:
+    """The tables with only the settings that are known for all of one optimizer. An unknown one sets none apart."""
+    known: dict[str, set[str]] = {}
+    for table in tables:
+        known.setdefault(table.optimizer, set(table.hyperparameters)).intersection_update(table.hyperparameters)
+    return [replace(t, hyperparameters={name: t.hyperparameters[name] for name in known[t.optimizer]}) for t in tables]
 
 
 class _Designer:
@@ -45,6 +55,7 @@ class _Designer:
         #: Embedding object -> table or stack -> slot -> key.
         self._variables: defaultdict[str, dict[str, Mapping[str, str]]] = defaultdict(dict)
         self._assumptions: list[str] = []
+        self._warnings: list[str] = []
 
     def design(self) -> Design:
         request, former = self._request, self._former_layouts()
@@ -65,7 +76,7 @@ class _Designer:
             placement,
             tuple(self._generated),
         )
-        return Design(blueprint, self._generated, tuple(self._assumptions), warnings)
+        return Design(blueprint, self._generated, tuple(self._assumptions), (*warnings, *self._warnings))
 
     def _before(self, table: str) -> Binding | None:
         return self._origin.tables.get(self._request.former_name(table)) if self._origin else None
@@ -99,8 +110,7 @@ class _Designer:
         keeps_form = self._request.placement is None or placement.sharding == "sparsecore"
         if before and keeps_form and before.keys[PARAMETERS] not in self._owners:
             # An ordinary variable, of a Keras model for instance, stays where its model looks for it.
-            stem = before.keys[PARAMETERS].removesuffix(VALUE_SUFFIX)
-            keys = {slot: before.keys.get(slot, f"{stem}.S{slot}{VALUE_SUFFIX}") for slot in holding.dtypes}
+            keys = self._ordinary_keys(holding, before)
         else:
             owner = self._owner(table.name)
             keys = {slot: self._key(owner, table.name, slot) for slot in holding.dtypes}
@@ -113,6 +123,19 @@ class _Designer:
             shape = (table.rows, table.dim)
             slices = saved.slices if saved and saved.shape == shape else partition_slices(*shape, rows.shards)
             self._tensors.append(Tensor(keys[slot], dtype, shape, slices))
+
+    def _ordinary_keys(self, holding: Holding, before: Binding) -> dict[str, str]:
+        """Another optimizer's slots never take the old one's keys, from which it would restore them."""
+        table, variable = holding.table, before.keys[PARAMETERS]
+        kept = before.keys if table.optimizer == before.table.optimizer else {PARAMETERS: variable}
+        stem = variable.removesuffix(VALUE_SUFFIX)
+        keys = {slot: kept.get(slot, f"{stem}.S{slot}{VALUE_SUFFIX}") for slot in holding.dtypes}
+        if table.optimizer != before.table.optimizer and len(keys) > 1:
+            self._warnings.append(
+                f"the {table.optimizer} slots of table {quoted(table.name)} are saved beside it, where no Keras "
+                "optimizer looks for them; for that, give a checkpoint of the new model as --like"
+            )
+        return keys
 
     def _former_layouts(self) -> dict[str, Any]:
         """Each table's entry in the origin's layouts."""
@@ -143,7 +166,8 @@ class _Designer:
         automatic: dict[str, tuple[str, ...]] = {}
         owners = {table.name: self._owner(table.name) for table in tables}
         for owner in dict.fromkeys(owners.values()):
-            automatic |= tensorflow_groups([t for t in tables if owners[t.name] == owner], devices, cores, usage)
+            owned = _comparable([table for table in tables if owners[table.name] == owner])
+            automatic |= tensorflow_groups(owned, devices, cores, usage)
         if not self._request.auto_stack:
             return placement, regrouping_warnings("TensorFlow", placement, automatic)
         self._assumptions.append(f"tables are stacked by TensorFlow's rules, for a small batch: {listed(automatic)}")

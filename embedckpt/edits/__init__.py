@@ -1,0 +1,1 @@
+"""Migration edits: a source that shows another source's tables resized, remapped, re-optimised, cast or renamed."""

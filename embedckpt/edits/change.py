@@ -1,0 +1,97 @@
+"""An edit, held to its table: all that will happen to it, from metadata and vocabularies alone."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from embedckpt.common.errors import RequestError, quoted
+from embedckpt.common.records import encode
+from embedckpt.conventions.catalog import Holding
+from embedckpt.edits.edit import Edit, NewRows
+from embedckpt.edits.rows import Afford, Rows, rows_for
+from embedckpt.edits.slots import (
+    ACCUMULATORS,
+    FTRL,
+    LINEARS,
+    Recipe,
+    as_trained,
+    ftrl_settings,
+    recipes_for,
+    slot_notes,
+    with_optimizer,
+)
+from embedckpt.layout.optimizers import PARAMETERS
+from embedckpt.optimizers.settings import Settings
+
+# Checkpoints record hyperparameters as float32.
+_SAME_SETTING = 2.0**-23
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    before: Holding
+    after: Holding
+    rows: Rows
+    #: None if no row is added.
+    new_rows: NewRows | None
+    recipes: Mapping[str, Recipe]
+    #: Set if linears are derived from weights, for some rows or for all.
+    settings: Settings | None
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+    def inputs(self, slot: str) -> list[str]:
+        """The slots of the source that a slot is made from."""
+        slots = (PARAMETERS, ACCUMULATORS) if self.recipes[slot].action == "derived" else (slot,)
+        return [source for each in slots if (source := self.recipes[each].source)]
+
+    @property
+    def novelty(self) -> tuple[object, ...]:
+        """What sets it apart from the tables that it was stacked with; empty if nothing does.
+
+        A hyperparameter that the source does not record is only being told, not changed.
+        """
+        old, new = self.before.table, self.after.table
+        is_changed = (
+            (old.optimizer, self.before.dtypes) != (new.optimizer, self.after.dtypes)
+            or any(recipe.action != "carried" for recipe in self.recipes.values())
+            or any(
+                not math.isclose(value, new.hyperparameters[name], rel_tol=_SAME_SETTING)
+                for name, value in old.hyperparameters.items()
+            )
+        )
+        return (new.optimizer, *self.after.dtypes.items(), *sorted(new.hyperparameters.items())) if is_changed else ()
+
+
+def plan_change(edit: Edit, before: Holding, afford: Afford) -> Change:
+    with edit.blamed():
+        if not before.named:
+            raise RequestError(
+                f"it is only taken for a table, because {before.reason}",
+                remedy="name the tables with --source-table KEY or --source-layout FILE",
+            )
+        old = as_trained(before.table, edit)
+        new = with_optimizer(old, edit)
+        recipes = recipes_for(before, old, new, edit.dtype)
+        rows = rows_for(edit, old.rows, afford)
+        new_rows = edit.new_rows if rows.added else None
+        has_new_weights = new_rows is not None and new_rows.kind != "zeros"
+        derives = new.optimizer == FTRL and (has_new_weights or recipes[LINEARS].action == "derived")
+        settings = ftrl_settings(new) if derives else None
+        table = replace(new, name=edit.name, rows=rows.new)
+    account = encode([before.lineage, table, rows.digest(), new_rows, recipes])
+    after = replace(
+        before,
+        table=table,
+        dtypes={slot: recipe.dtype for slot, recipe in recipes.items()},
+        ids=range(rows.new),
+        keys={slot: key for slot, recipe in recipes.items() if (key := before.keys.get(recipe.source or ""))},
+        lineage=before.lineage and hashlib.sha256(account).hexdigest()[:32],
+    )
+    warnings: tuple[str, ...] = ()
+    if edit.vocabularies and 2 * rows.kept < min(rows.old, rows.new):
+        warnings = (f"the vocabularies of {quoted(edit.table)} keep only {rows.kept:,} of its {rows.old:,} rows",)
+    return Change(before, after, rows, new_rows, recipes, settings, slot_notes(old, recipes, settings), warnings)

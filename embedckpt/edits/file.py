@@ -1,0 +1,134 @@
+"""Reading an edits file."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TypeVar
+
+from embedckpt.common.errors import RequestError, listed, quoted, suggestion
+from embedckpt.edits.edit import Edit, NewRows, Vocabularies, Whitespace
+from embedckpt.layout.files.text import MAX_LAYOUT_SIZE, blaming, decode_text, within
+from embedckpt.layout.files.toml_reader import TABLE_KEYS, read_optimizer
+from embedckpt.layout.files.toml_section import Section, Spellings, parse_toml
+from embedckpt.layout.hyperparameters import names_for
+from embedckpt.layout.optimizers import OPTIMIZERS, squashed
+from embedckpt.storage.files import InputFile
+from embedckpt.storage.location import Location
+
+T = TypeVar("T")
+Fields = Mapping[str, Section]
+
+_KEYS: Spellings = {
+    **{key: TABLE_KEYS[key] for key in ("rows", "optimizer", "hyperparameters")},
+    **dict.fromkeys(("truncate", "new_rows", "stddev", "seed", "oov_before", "oov_after", "whitespace"), ()),
+    **dict.fromkeys(("old_hyperparameters", "rename", "drop", "dtype"), ()),
+    "old_vocabulary": ("old_vocab",),
+    "new_vocabulary": ("new_vocab",),
+}
+_MISPLACED = {
+    squashed(name): "put it in the table's hyperparameters = { ... }"
+    for optimizer in OPTIMIZERS.values()
+    for name in names_for(optimizer)
+} | {"name": 'to rename the table, write rename = "..."', "dim": "a table's width cannot be edited"}
+_DTYPES = {
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+    **dict.fromkeys(("float16", "fp16", "f16"), "float16"),
+    **dict.fromkeys(("float32", "fp32", "f32"), "float32"),
+}
+_WHITESPACE: Mapping[str, Whitespace] = {"keep": "keep", "strip": "strip"}
+_SEEDS = 1 << 64
+
+
+def read_edits(file: Location) -> tuple[Edit, ...]:
+    if not file.is_file():
+        found = "a folder" if file.is_folder() else "no such file"
+        raise RequestError("this is not an edits file", file=file, found=found, remedy="check the path")
+    with blaming(str(file)):
+        text = decode_text(InputFile(file).read_all(MAX_LAYOUT_SIZE))
+        if text is None:
+            raise RequestError("this is not an edits file", expected="TOML with [tables.NAME]", found="binary data")
+        below = dict.fromkeys(map(squashed, _KEYS), "put it below a [tables.NAME] heading")
+        top = parse_toml(text).fields({"tables": ("table",)}, below)
+        if "tables" in top and isinstance(top["tables"].value, list):
+            raise top["tables"].error("edits are listed by table name", expected="[tables.NAME]", found="[[tables]]")
+        edits = []
+        for name, section in top["tables"].items().items() if top else ():
+            with within(f"table {quoted(name[:80])}"), section.located():
+                edits.append(_read_edit(name, section, file))
+        if not edits:
+            raise RequestError("the file has no edits", remedy="add a [tables.NAME] heading, and keys below it")
+    return tuple(edits)
+
+
+def _read_edit(name: str, section: Section, file: Location) -> Edit:
+    nested = {squashed(key): f"if that is part of its name, write [tables.{quoted(f'{name}.{key}')}]"
+              for key, item in section.items().items()
+              if isinstance(item.value, dict) and not key.lower().startswith(("h", "old"))}  # fmt: skip
+    fields = section.fields(_KEYS, _MISPLACED | nested)
+    drop = "drop" in fields and fields["drop"].flag()
+    if drop and len(fields) > 1:
+        raise RequestError("a dropped table takes no other edit", found=listed(sorted(fields.keys() - {"drop"})))
+    return Edit(
+        name,
+        file,
+        section,
+        drop=drop,
+        rename=fields["rename"].text() if "rename" in fields else None,
+        rows=fields["rows"].whole_number(1) if "rows" in fields else None,
+        truncate="truncate" in fields and fields["truncate"].flag(),
+        vocabularies=_read_vocabularies(fields, file.parent),
+        new_rows=_read_new_rows(fields),
+        optimizer=read_optimizer(fields["optimizer"]) if "optimizer" in fields else None,
+        hyperparameters=fields.get("hyperparameters"),
+        old_hyperparameters=fields.get("old_hyperparameters"),
+        dtype=_choice(fields["dtype"], "dtype", _DTYPES) if "dtype" in fields else None,
+    )
+
+
+def _read_vocabularies(fields: Fields, folder: Location) -> Vocabularies | None:
+    files = ("old_vocabulary", "new_vocabulary")
+    for key in (*files, "oov_before", "oov_after", "whitespace"):
+        _needs(fields, key, *files)
+    if files[0] not in fields:
+        return None
+    old, new = (folder.follow(fields[key].text()) for key in files)
+    before, after = (fields[key].whole_number() if key in fields else 0 for key in ("oov_before", "oov_after"))
+    whitespace = _choice(fields["whitespace"], "whitespace", _WHITESPACE) if "whitespace" in fields else None
+    return Vocabularies(old, new, before, after, whitespace)
+
+
+def _read_new_rows(fields: Fields) -> NewRows | None:
+    kinds = {"zeros": NewRows("zeros"), "zero": NewRows("zeros"), "mean": NewRows("mean"), "normal": NewRows("normal")}
+    new_rows = _choice(fields["new_rows"], "new_rows", kinds) if "new_rows" in fields else None
+    if new_rows != kinds["normal"]:
+        if stray := [key for key in ("stddev", "seed") if key in fields]:
+            raise fields[stray[0]].error(f'{stray[0]} belongs to new_rows = "normal"', remedy="remove it, or say that")
+        return new_rows
+    _needs(fields, "new_rows", "stddev", "seed")
+    seed = fields["seed"].whole_number()
+    if seed >= _SEEDS:
+        raise fields["seed"].error("the seed is too large", expected="less than 2^64", found=str(seed))
+    return NewRows("normal", _positive(fields["stddev"]), seed)
+
+
+def _needs(fields: Fields, key: str, *others: str) -> None:
+    if key in fields and (missing := [other for other in others if other not in fields]):
+        raise fields[key].error(f"{key} = {quoted(fields[key].scalar()[:80])} needs {' and '.join(missing)}")
+
+
+def _positive(section: Section) -> float:
+    try:
+        number = float(section.scalar())
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise section.error("impossible stddev", expected="a number above 0", found=quoted(section.scalar()[:80]))
+    return number
+
+
+def _choice(section: Section, key: str, choices: Mapping[str, T]) -> T:
+    word = squashed(section.text())
+    if word not in choices:
+        raise section.error(f"unknown {key} {quoted(section.text()[:80])}", remedy=suggestion(word[:80], choices))
+    return choices[word]

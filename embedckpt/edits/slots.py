@@ -1,0 +1,145 @@
+"""A change of optimizer or dtype: where each slot of the edited table comes from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from embedckpt.common.errors import RequestError, listed, quoted
+from embedckpt.conventions.catalog import Holding
+from embedckpt.edits.edit import Edit
+from embedckpt.layout.files.toml_reader import read_hyperparameters
+from embedckpt.layout.hyperparameters import COMMON, MULTIPLY_LINEAR, names_for
+from embedckpt.layout.optimizers import CUSTOM, GRADIENT_ACCUMULATORS, OPTIMIZERS, PARAMETERS
+from embedckpt.layout.table import Table
+from embedckpt.optimizers.settings import NOT_APPLIED, Settings, resolve_settings
+
+FTRL, LINEARS, ACCUMULATORS, RATE = "ftrl", "linears", "accumulators", "learning_rate"
+
+#: Each set is one quantity, as (optimizer, slot). A name proves nothing: Adam's `momenta` are not Momentum's.
+_SAME_MEANING = (
+    # The sum of squared gradients.
+    {(name, ACCUMULATORS) for name in ("adagrad", FTRL, "proximal_adagrad", "mdl_adagrad_light", "adagrad_momentum")},
+    # Their moving average, with no correction of bias.
+    {("rmsprop", "ms"), ("centered_rmsprop", "ms"), ("adadelta", ACCUMULATORS)},
+    {("rmsprop", "mom"), ("centered_rmsprop", "mom")},
+)
+_MOMENTUM = {"momentum", "keras_sgd"}
+
+#: Step counts, and a slot whose "nothing pending" is a bit pattern of float32.
+_NEVER_NARROWED = ("last_hit_step", "local_step", GRADIENT_ACCUMULATORS)
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    #: "carried": `source` as it is. "translated": times `factor`. "started": its initial value.
+    #: "derived": the linears that keep the weights.
+    action: Literal["carried", "translated", "started", "derived"]
+    dtype: str
+    #: The slot of the source.
+    source: str | None = None
+    factor: float = 1.0
+
+
+def as_trained(table: Table, edit: Edit) -> Table:
+    """The source's table, with what the edit says of how it was trained."""
+    if edit.old_hyperparameters is None:
+        return table
+    stated = read_hyperparameters(edit.old_hyperparameters, OPTIMIZERS[table.optimizer])
+    recorded = table.hyperparameters.get(MULTIPLY_LINEAR)
+    if recorded is not None and stated.get(MULTIPLY_LINEAR, recorded) != recorded:
+        raise edit.old_hyperparameters.error(
+            f"{MULTIPLY_LINEAR} contradicts the source", expected=str(recorded).lower(), remedy="remove it"
+        )
+    return replace(table, hyperparameters={**table.hyperparameters, **stated})
+
+
+def with_optimizer(table: Table, edit: Edit) -> Table:
+    """Another optimizer keeps only the clipping and decay settings, unless it is the same one in other terms."""
+    optimizer = edit.optimizer or OPTIMIZERS[table.optimizer]
+    given = read_hyperparameters(edit.hyperparameters, optimizer) if edit.hyperparameters else {}
+    if optimizer.name == table.optimizer:
+        return replace(table, hyperparameters={**table.hyperparameters, **given})
+    if optimizer.name == CUSTOM:
+        raise RequestError("a custom optimizer's slots cannot be started", remedy="name another optimizer")
+    names = names_for(optimizer) if {table.optimizer, optimizer.name} == _MOMENTUM else set(COMMON) - {RATE}
+    kept = {name: value for name, value in table.hyperparameters.items() if name in names}
+    mode = {MULTIPLY_LINEAR: False} if optimizer.name == FTRL else {}
+    return replace(table, optimizer=optimizer.name, hyperparameters={**kept, **mode, **given}, custom_slots=())
+
+
+def recipes_for(source: Holding, old: Table, new: Table, dtype: str | None) -> dict[str, Recipe]:
+    """Each slot of `new`, in the ops' order."""
+    recipes = {}
+    for slot in (*new.slots, *({GRADIENT_ACCUMULATORS} & source.dtypes.keys())):
+        recipe = _recipe(slot, old, new, source.dtypes)
+        if slot in _NEVER_NARROWED:
+            is_widened = recipe.source is None or (dtype == "float32" and recipe.dtype != "float64")
+            recipes[slot] = replace(recipe, dtype="float32") if is_widened else recipe
+        else:
+            recipes[slot] = replace(recipe, dtype=dtype or recipe.dtype)
+    return recipes
+
+
+def _recipe(slot: str, old: Table, new: Table, dtypes: Mapping[str, str]) -> Recipe:
+    def translated(source: str, factor: float) -> Recipe:
+        return Recipe("translated", dtypes[source], source, factor)
+
+    # The rate is that of the side whose steps apply it to the slot, so the weights or the next step stay the same.
+    if slot == LINEARS and old.optimizer == new.optimizer == FTRL and multiplies(old) != multiplies(new):
+        return translated(slot, _rate(old, new) if multiplies(new) else 1 / _rate(new, old))
+    if (old.optimizer, new.optimizer, slot) == ("keras_sgd", "momentum", "momenta"):
+        return translated("velocity", -1 / _rate(new, old))
+    if (old.optimizer, new.optimizer, slot) == ("momentum", "keras_sgd", "velocity"):
+        return translated("momenta", -_rate(old, new))
+    if source := _same_meaning(slot, old, new):
+        return Recipe("carried", dtypes[source], source)
+    return Recipe("derived" if (new.optimizer, slot) == (FTRL, LINEARS) else "started", dtypes[PARAMETERS])
+
+
+def _same_meaning(slot: str, old: Table, new: Table) -> str | None:
+    if old.optimizer == new.optimizer or slot in (PARAMETERS, GRADIENT_ACCUMULATORS):
+        return slot
+    if any(t.optimizer == "adagrad_momentum" and t.hyperparameters.get("beta2", 1) != 1 for t in (old, new)):
+        return None  # its accumulators are then no sum
+    kind = next((kind for kind in _SAME_MEANING if (new.optimizer, slot) in kind), ())
+    return next((source for optimizer, source in kind if optimizer == old.optimizer), None)
+
+
+def multiplies(table: Table) -> bool:
+    return bool(table.hyperparameters.get(MULTIPLY_LINEAR, False))
+
+
+def _rate(*tables: Table) -> float:
+    """The learning rate of the first table that has one."""
+    rate = next((table.hyperparameters[RATE] for table in tables if RATE in table.hyperparameters), None)
+    if rate is None or rate <= 0:
+        raise RequestError(
+            "this edit needs the learning rate, to make slots that go with the weights",
+            found="none in the source or in the edit" if rate is None else str(rate),
+            remedy="add hyperparameters = { learning_rate = ... }, above 0",
+        )
+    return rate
+
+
+def ftrl_settings(table: Table) -> Settings:
+    """What linears are derived with."""
+    _rate(table)
+    given = {name: value for name, value in table.hyperparameters.items() if name not in NOT_APPLIED}
+    return resolve_settings(FTRL, given, table=table.name)
+
+
+def slot_notes(old: Table, recipes: Mapping[str, Recipe], settings: Settings | None) -> tuple[str, ...]:
+    """What was assumed, and by what slots are multiplied."""
+    table, notes = f"table {quoted(old.name)}", []
+    for slot, recipe in recipes.items():
+        if recipe.action == "translated":
+            notes.append(f"{table}: its {slot} are the source's {recipe.source} times {recipe.factor:g}")
+            if slot == LINEARS and MULTIPLY_LINEAR not in old.hyperparameters:
+                notes.append(f"{table}: false is assumed for the source's {MULTIPLY_LINEAR}; see old_hyperparameters")
+    if settings:
+        used = ", ".join(f"{name} = {settings[name]:g}" for name in (RATE, "l1", "l2", "beta", "learning_rate_power"))
+        assumed = [name for name in settings.assumed if name != "allow_zero_accumulator"]
+        notes.append(f"{table}: linears are derived for {used}" + f" (assumed: {listed(assumed)})" * bool(assumed))
+    return tuple(notes)

@@ -1,0 +1,56 @@
+"""A source with its tables edited."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from embedckpt.common.dtypes import Array, as_bytes
+from embedckpt.conventions.catalog import Catalog, Part, Source
+from embedckpt.edits.table import EditedTable
+from embedckpt.storage.location import Location
+
+
+class EditedSource:
+    """`catalog` describes the result. Its `tables` are edited, and `generated` tensors describe them anew.
+
+    The rest is `source`'s. An edited table is read in the stages of `stages.copy_in_stages`.
+    """
+
+    def __init__(
+        self, source: Source, catalog: Catalog, tables: Sequence[EditedTable], generated: Mapping[str, bytes]
+    ) -> None:
+        self.catalog = catalog
+        self.tables: Mapping[str | None, EditedTable] = {table.change.after.table.name: table for table in tables}
+        self._source = source
+        self._generated = generated
+
+    def files(self) -> list[Location]:
+        return self._source.files()
+
+    def _inputs(self, part: Part) -> Iterator[Part]:
+        if table := self.tables.get(part.table):
+            yield from map(table.change.before.part, table.change.inputs(part.name))
+        elif part.table is not None or part.name not in self._generated:
+            yield part
+
+    def schedule(self, parts: Sequence[Part]) -> list[Part]:
+        """Each part comes when the last of its inputs would."""
+        inputs = dict.fromkeys(each for part in parts for each in self._inputs(part))
+        order = {each: number for number, each in enumerate(self._source.schedule(list(inputs)))}
+        return sorted(parts, key=lambda part: max(map(order.__getitem__, self._inputs(part)), default=len(order)))
+
+    def grain(self, part: Part) -> int:
+        return max(map(self._source.grain, self._inputs(part)), default=1)
+
+    def read(self, part: Part, ids: range, out: Array) -> None:
+        if table := self.tables.get(part.table):
+            table.read(part.name, ids, out)
+        elif part.table is None and part.name in self._generated:
+            as_bytes(out)[:] = np.frombuffer(self._generated[part.name], np.uint8, out.nbytes, ids.start * out.itemsize)
+        else:
+            self._source.read(part, ids, out)
+
+    def check(self) -> None:
+        self._source.check()

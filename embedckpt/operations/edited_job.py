@@ -1,0 +1,102 @@
+"""What edits add to writing an output: memory, passes over the source, and their part of the report."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from embedckpt.common.dtypes import Array
+from embedckpt.common.errors import RequestError
+from embedckpt.conventions.catalog import Catalog, Holding, Part, Source, Target
+from embedckpt.conventions.request import Design
+from embedckpt.edits.source import EditedSource
+from embedckpt.edits.stages import copy_in_stages, scratch_needed
+from embedckpt.edits.table import EditedTable
+from embedckpt.operations.options import Resources, budget_of, scratch_of
+from embedckpt.operations.reports import EditSummary, SlotEdit, TransferReport, fates
+from embedckpt.transfer.budget import Budget
+from embedckpt.transfer.plan import Plan
+
+
+class _Nowhere:
+    def write(self, part: Part, ids: range, values: Array) -> None:
+        """A dry run keeps nothing."""
+
+
+@dataclass(frozen=True, slots=True)
+class EditedJob:
+    source: EditedSource
+    #: The source as it was.
+    original: Catalog
+    dropped: Sequence[Holding]
+    #: The restated origin, if there is one.
+    origin: Design | None
+    #: The memory that row maps hold.
+    held: int
+    resources: Resources
+
+    def budget(self) -> Budget:
+        """With as many threads as leave room for each one's work on edits."""
+        each = max((table.memory_per_thread for table in self.source.tables.values()), default=0)
+        single = budget_of(self.resources, self.held + each)
+        for threads in range(single.threads, 1, -1):
+            with suppress(RequestError):
+                budget = budget_of(self.resources, self.held + threads * each)
+                if budget.threads >= threads:
+                    return replace(budget, threads=threads)
+        return replace(single, threads=1)
+
+    def copy(self, plan: Plan, source: Source, target: Target) -> None:
+        """`source` is the edited one, or a blend of it."""
+        scratch, progress = scratch_of(self.resources), self.resources.progress
+        copy_in_stages(plan, source, target, self.source.tables, self.budget(), scratch, progress)
+
+    def completed(self, report: TransferReport, cargo: Catalog, plan: Plan) -> TransferReport:
+        """The report with the edits, and told of the source as it was. A dry run reads the slots that it rounds."""
+        tables = self.source.tables
+        if report.dry_run:
+            rounded = [m for m in plan.moves if m.part.table in tables and m.part.name in tables[m.part.table].errors]
+            self.copy(replace(plan, moves=tuple(rounded)), self.source, _Nowhere())
+        rewritten = {fate.key for fate in report.tensors if fate.action == "rewritten"}
+        if self.origin and self.original.origin and cargo.others:
+            rewritten |= {*self.original.origin.descriptive, *self.origin.generated}
+        return replace(
+            report,
+            commit=report.commit or (None if report.format == "store" else self.original.commit),
+            tensors=fates(self.original, cargo, rewritten),
+            scratch_bytes=report.scratch_bytes + scratch_needed(tables, [move.part for move in plan.moves]),
+            edits=(*map(_summary, tables.values()), *map(_dropped_summary, self.dropped)),
+        )
+
+
+def _summary(table: EditedTable) -> EditSummary:
+    change = table.change
+    before, after, rows = change.before, change.after, change.rows
+    slots = [
+        SlotEdit(
+            slot, each.action, each.source, before.dtypes.get(each.source or ""), each.dtype, table.errors.get(slot)
+        )
+        for slot, each in change.recipes.items()
+    ]
+    used = {slot.source for slot in slots}
+    return EditSummary(
+        table=before.table.name,
+        output_table=after.table.name,
+        rows_kept=rows.kept,
+        rows_added=rows.added,
+        rows_dropped=rows.old - rows.kept,
+        new_rows=change.new_rows.kind if change.new_rows else None,
+        old_optimizer=before.table.optimizer,
+        optimizer=after.table.optimizer,
+        slots=(*slots, *(slot for slot in _dropped_slots(before) if slot.name not in used)),
+    )
+
+
+def _dropped_summary(holding: Holding) -> EditSummary:
+    table = holding.table
+    return EditSummary(table.name, None, 0, 0, table.rows, None, table.optimizer, None, _dropped_slots(holding))
+
+
+def _dropped_slots(holding: Holding) -> tuple[SlotEdit, ...]:
+    return tuple(SlotEdit(slot, "dropped", slot, dtype, None, None) for slot, dtype in holding.dtypes.items())

@@ -1,0 +1,150 @@
+"""`convert --edits`: from the edits and an open source to the edited source and its cargo."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from embedckpt.common.errors import RequestError, listed, quoted, suggestion
+from embedckpt.conventions.catalog import Catalog, Source
+from embedckpt.conventions.discovery import Hints
+from embedckpt.conventions.request import Design
+from embedckpt.edits.change import Change, plan_change
+from embedckpt.edits.edit import Edit
+from embedckpt.edits.gathering import BYTES_PER_ROW
+from embedckpt.edits.origin import restated
+from embedckpt.edits.source import EditedSource
+from embedckpt.edits.stacks import restacked
+from embedckpt.edits.table import EditedTable
+from embedckpt.formats.registry import SINGLE_FILE
+from embedckpt.layout.layout import Layout
+from embedckpt.operations.edited_job import EditedJob
+from embedckpt.operations.options import Resources, SourceOptions, budget_of
+from embedckpt.operations.reordering import check_edited_state
+from embedckpt.operations.selection import narrowed
+from embedckpt.operations.sources import hints_of
+
+
+def hints_before(edits: Sequence[Edit], options: SourceOptions, layout: Layout | None) -> Hints:
+    """The output's `layout` describes the edited tables. Of an edited table it tells only that it is one."""
+    if layout is None or not edits:
+        return hints_of(options, layout)
+    described = {table.name for table in layout.tables}
+    edited = {name for edit in edits for name in (edit.table, edit.name)}
+    unedited = tuple(table for table in layout.tables if table.name not in edited)
+    hints = hints_of(options, Layout(unedited, job=layout.job) if unedited else None)
+    known = {*hints.tables, *(table.name for table in hints.named_tables)}
+    named = [edit.table for edit in edits if (edit.drop or edit.name in described) and edit.table not in known]
+    return replace(hints, tables=(*hints.tables, *named))
+
+
+def apply_edits(
+    source: Source,
+    numbers: Sequence[int],
+    edits: Sequence[Edit],
+    resources: Resources,
+    *,
+    format: str | None,
+    weights_only: bool,
+    tables_only: bool,
+) -> tuple[EditedJob, Catalog]:
+    """Edit the tables with these `numbers`. `format` is the output's, or None if it owes nothing to their origin."""
+    catalog = source.catalog
+    chosen, notes = _chosen(edits, catalog, numbers, weights_only)
+    dropped = [holding for holding in catalog.holdings if (e := chosen.get(holding.table.name)) and e.drop]
+    gone = {holding.table.name for holding in dropped}
+    numbers = [number for number in numbers if catalog.holdings[number].table.name not in gone]
+    if not numbers:
+        raise RequestError("every table would be dropped", file=edits[0].file, remedy="keep at least one")
+    before = narrowed(catalog, numbers, weights_only=weights_only, tables_only=tables_only)
+    changes, held = _plan_changes(before, chosen, resources)
+    holdings = {h.table.name: changes[h.table.name].after if h.table.name in changes else h for h in before.holdings}
+    tables = {name: holding.table for name, holding in holdings.items()}
+    cargo = replace(
+        before,
+        holdings=tuple(holdings.values()),
+        placement=restacked(before.placement, tables, changes, before.origin),
+        commit=None,
+        assumptions=(*before.assumptions, *notes, *(note for change in changes.values() for note in change.notes)),
+        warnings=(
+            *before.warnings,
+            *(warning for change in changes.values() for warning in change.warnings),
+            *check_edited_state(before, tables, changes),
+        ),
+    )
+    design = None
+    if format and cargo.origin and cargo.origin.format not in SINGLE_FILE and chosen:
+        try:
+            design = restated(source, cargo.origin, cargo, tables, changes)
+        except RequestError as error:
+            if format == cargo.origin.format:
+                raise
+            cargo = _without_origin(cargo, error)
+    whole = replace(cargo, others=catalog.others)
+    if design:
+        cargo, whole = _with_origin(cargo, design, catalog, tables_only)
+    readers = [EditedTable(source, change) for change in changes.values()]
+    edited = EditedSource(source, whole, readers, design.generated if design else {})
+    return EditedJob(edited, catalog, dropped, design, held, resources), cargo
+
+
+def _chosen(
+    edits: Sequence[Edit], catalog: Catalog, numbers: Sequence[int], weights_only: bool
+) -> tuple[dict[str, Edit], list[str]]:
+    """The edits of the chosen tables, and a note on what is passed over."""
+    names = {table.name: number for number, table in enumerate(catalog.tables)}
+    staying = names.keys() - {edit.table for edit in edits if edit.drop or edit.name != edit.table}
+    for edit in edits:
+        with edit.blamed():
+            if edit.table not in names:
+                is_tensor = not names or any(tensor.key == edit.table for tensor in catalog.others)
+                remedy = "name it with --source-table KEY" if is_tensor else suggestion(edit.table, names)
+                raise RequestError(f"there is no such table in {catalog.location}", found=listed(names), remedy=remedy)
+            if edit.name != edit.table and edit.name in staying:
+                raise RequestError(f"another table is called {quoted(edit.name)}", remedy="rename or drop that one too")
+        staying |= set() if edit.drop else {edit.name}
+    selected = set(numbers)
+    chosen = {edit.table: edit for edit in edits if names[edit.table] in selected}
+    skipped = [edit.table for edit in edits if edit.table not in chosen]
+    notes = [f"the edits of {listed(skipped)} are passed over: those tables were not chosen"] if skipped else []
+    if weights_only:
+        if ignored := [name for name, edit in chosen.items() if edit.optimizer or edit.hyperparameters]:
+            notes.append(f"the optimizer edits of {listed(ignored)} are passed over: only weights are written")
+        bare = partial(replace, optimizer=None, hyperparameters=None, old_hyperparameters=None)
+        chosen = {name: bare(edit) for name, edit in chosen.items()}
+    return chosen, notes
+
+
+def _plan_changes(cargo: Catalog, edits: Mapping[str, Edit], resources: Resources) -> tuple[dict[str, Change], int]:
+    """Each change by its table's old name, and the memory that their row maps hold until the end."""
+    changes, held = {}, 0
+
+    def afford(size: int) -> None:
+        budget_of(resources, held + size)
+
+    for holding in cargo.holdings:
+        if edit := edits.get(holding.table.name):
+            change = changes[edit.table] = plan_change(edit, holding, afford)
+            held += 0 if change.rows.old_ids is None else BYTES_PER_ROW * change.rows.new
+    return changes, held
+
+
+def _with_origin(cargo: Catalog, design: Design, source: Catalog, tables_only: bool) -> tuple[Catalog, Catalog]:
+    """The cargo with its restated origin, and the catalog of all that can be read beside it."""
+    origin = design.blueprint
+    others = {tensor.key: tensor for tensor in origin.others.values()}
+    stale = source.origin.descriptive if source.origin else ()
+    readable = {tensor.key: tensor for tensor in source.others if tensor.key not in stale} | others
+    # A store has a placement of its own. Any other source has its origin's, on which the convention has the last word.
+    is_origins = source.origin is not None and source.placement == source.origin.placement and origin.placement.stacks
+    placement = origin.placement if is_origins else cargo.placement
+    cargo = replace(cargo, origin=origin, placement=placement, others=() if tables_only else tuple(others.values()))
+    return cargo, replace(cargo, others=tuple(readable.values()))
+
+
+def _without_origin(cargo: Catalog, error: RequestError) -> Catalog:
+    stale = cargo.origin.descriptive if cargo.origin else ()
+    warning = f"the output cannot be given back in the form of its source: {error.message}"
+    others = tuple(tensor for tensor in cargo.others if tensor.key not in stale)
+    return replace(cargo, origin=None, others=others, warnings=(*cargo.warnings, warning))

@@ -97,7 +97,7 @@ def update(
             done = [key.table for key in keys if key.is_done(location, draft.manifest)]
             for table in tables:
                 require_loaded(location, draft.manifest, table)
-            taken = [summary for step in steps for summary in _take(draft, step, done, scratch, limits, dry_run)]
+            taken = [summary for step in steps for summary in _take(draft, step, done, scratch, limits)]
             commit = None
             if not dry_run and len(done) < len(tables):
                 for key in (key for key in keys if key.table not in done):
@@ -118,21 +118,19 @@ def update(
     return revisions.waiting(wait, attempt)
 
 
-def _take(
-    draft: Draft, step: Step, done: Collection[int], scratch: Scratch, limits: Limits, dry_run: bool
-) -> list[StepSummary]:
+def _take(draft: Draft, step: Step, done: Collection[int], scratch: Scratch, limits: Limits) -> list[StepSummary]:
     due = {table: settings for table, settings in step.settings.items() if table not in done}
     summaries, batch = [], step.batch
     if due:
         with batch.gradients(scratch, limits) as (found, held):
             for table, settings in due.items():
                 gradients = found[settings.table or ""]
-                if dry_run:
+                if draft.is_dry:
                     read_through(gradients, limits.windows(8 * draft.manifest.layout.tables[table].dim, 2, held))
                 else:
                     take_step(draft, table, settings, gradients, limits, held)
                 summaries.append(StepSummary.of(batch.location, batch.form.name, settings, len(gradients)))
             del found, gradients  # their memory is wanted for what follows
-    for table in () if dry_run else due:
+    for table in () if draft.is_dry else due:
         reclaim(draft, table, limits)
     return summaries

@@ -65,10 +65,14 @@ def add_dense(held: Array | None, gradient: Array, first_row: int = 0) -> Array:
     return total
 
 
-def reduced(sums: Array, counts: int | Array, reduction: str) -> Array:
-    """What a take gives for a window of sums. A dense mean has one count, and a sparse mean has one for each row."""
+def check_reduction(reduction: str) -> None:
     if reduction not in REDUCTIONS:
         raise RequestError(f"unknown reduction {quoted(reduction)}", remedy=suggestion(reduction.lower(), REDUCTIONS))
+
+
+def reduced(sums: Array, counts: int | Array, reduction: str) -> Array:
+    """What a take gives for a window of sums. A dense mean has one count, and a sparse mean has one for each row."""
+    check_reduction(reduction)
     return sums if reduction == "sum" else sums / np.asarray(counts, sums.dtype).reshape(-1, 1)
 
 

@@ -32,6 +32,7 @@ class Draft:
     def __init__(self, store: Location, base: Manifest, transaction: Transaction | None) -> None:
         self.store = store
         self.manifest = base
+        self.is_dry = transaction is None
         #: The bytes of rows and indexes, including those that a later change has replaced.
         self.written = 0
         self._transaction = transaction

@@ -1,0 +1,195 @@
+"""`accumulator`: a table's gradient accumulator, kept in its store, by the rules of TensorFlow's."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+from embedckpt.common.errors import RequestError
+from embedckpt.operations.boundary import job
+from embedckpt.operations.options import Resources, scratch_of
+from embedckpt.operations.selection import select_tables
+from embedckpt.operations.update import StepSummary, limits_of
+from embedckpt.optimizers.accumulator import Tally, check_reduction
+from embedckpt.storage.location import Location, PathLike
+from embedckpt.store import revisions
+from embedckpt.store.digests import digest
+from embedckpt.store.leases import Claim
+from embedckpt.store.manifest import Manifest
+from embedckpt.store.once import Once
+from embedckpt.updates.applying import apply_gradient
+from embedckpt.updates.batch import describe_batch
+from embedckpt.updates.draft import Draft
+from embedckpt.updates.held import Held
+from embedckpt.updates.reclaim import reclaim
+from embedckpt.updates.steps import Overrides, assumptions, require_loaded, take_step
+from embedckpt.updates.taking import commit_take, output_format, staged
+
+
+@dataclass(frozen=True, slots=True)
+class AccumulatorSummary:
+    name: str
+    global_step: int
+    #: The gradients held.
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class AccumulatorReport:
+    store: str
+    #: "added", "stale" or "already_applied"; "taken" or "too_few"; "set"; or "status".
+    outcome: str
+    #: The accumulators afterwards. In a dry run, as they are.
+    tables: tuple[AccumulatorSummary, ...]
+    #: None if nothing was committed.
+    commit: str | None = None
+    dry_run: bool = False
+    #: The gradients that were added or taken, and their distinct rows.
+    gradients: int = 0
+    rows: int = 0
+    output: str | None = None
+    step: StepSummary | None = None
+    assumptions: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+@job
+def accumulator_apply(
+    store: PathLike,
+    gradient: PathLike,
+    *,
+    table_name: str,
+    local_step: int,
+    once: str | None = None,
+    resources: Resources | None = None,
+    wait: float = 0,
+    dry_run: bool = False,
+) -> AccumulatorReport:
+    """Add a gradient, a dense `.npy` or a batch file, unless `local_step` is below the global step.
+
+    The outcome is "added", "stale", or "already_applied" under the key `once`. Concurrent calls all count.
+    """
+    location, resources, step = Location.parse(store), resources or Resources(), _step(local_step)
+    limits, scratch = limits_of(resources), scratch_of(resources)
+
+    def attempt() -> AccumulatorReport:
+        planned_on, table = _table(location, table_name)
+        batch = describe_batch(Location.parse(gradient), planned_on.layout, table_name, scratch, once is not None)
+        key = None if once is None else Once(table, once, digest(f"{batch.digest} at {step}".encode()))
+        with Draft.open(location, "accumulator apply", None if dry_run else Claim(()), planned_on) as draft:
+            applied = apply_gradient(draft, table, batch, step, key, scratch, limits)
+        is_added = applied.outcome == "added"
+        report = _report(location, applied.outcome, applied.manifest, [table], is_added and not dry_run)
+        return replace(report, dry_run=dry_run, gradients=int(is_added), rows=applied.rows, warnings=batch.warnings)
+
+    return revisions.waiting(wait, attempt)
+
+
+@job
+def accumulator_take(
+    store: PathLike,
+    *,
+    table_name: str,
+    num_required: int,
+    reduction: str = "mean",
+    output: PathLike | None = None,
+    overwrite: bool = False,
+    update: bool = False,
+    hyperparameters: Mapping[str, object] | None = None,
+    global_step: int | None = None,
+    resources: Resources | None = None,
+    wait: float = 0,
+    dry_run: bool = False,
+) -> AccumulatorReport:
+    """Give the mean or the sum of all that is held to `output`, to an `update` of the table, or to both.
+
+    The same commit clears the accumulator and adds 1 to its global step. With fewer than `num_required` gradients
+    nothing changes, and the outcome is "too_few" rather than "taken".
+    """
+    location, limits = Location.parse(store), limits_of(resources or Resources())
+    file, overrides = None if output is None else Location.parse(output), Overrides(hyperparameters or {}, global_step)
+    check_reduction(reduction)
+    if not update and (hyperparameters or global_step is not None):
+        raise RequestError("--set and --global-step are for --update", remedy="add --update, or leave them out")
+
+    def attempt() -> AccumulatorReport:
+        planned_on, table = _table(location, table_name)
+        settings = None
+        if update:
+            overrides.check([planned_on.layout.tables[table]])
+            settings = overrides.settings(planned_on.layout.tables[table], {}, None)
+        claim = None if dry_run else Claim((table,))
+        with Draft.open(location, "accumulator take", claim, planned_on) as draft, ExitStack() as stack:
+            count = draft.manifest.accumulator(table).count
+            if not Tally(count=count).can_take(num_required):
+                return replace(_report(location, "too_few", draft.manifest, [table]), dry_run=dry_run)
+            if not (file or update or dry_run):
+                raise RequestError("the gradients would be lost", remedy="pass --output FILE, --update, or both")
+            held, manifest = Held(location, draft.manifest, table, reduction), draft.manifest
+            format = output_format(file, held, location, overwrite) if file else ""
+            if settings:
+                require_loaded(location, manifest, table)
+            if not dry_run:
+                out = (file, stack.enter_context(staged(file, format, overwrite, held, limits))) if file else None
+                if settings:
+                    take_step(draft, table, settings, held, limits, 0)
+                    reclaim(draft, table, limits)
+                manifest = commit_take(draft, table, out)
+        return replace(
+            _report(location, "taken", manifest, [table], not dry_run),
+            dry_run=dry_run,
+            gradients=count,
+            rows=len(held),
+            output=str(file) if file else None,
+            step=StepSummary.of(location, "accumulator", settings, len(held)) if settings else None,
+            assumptions=tuple(assumptions(settings)) if settings else (),
+        )
+
+    return revisions.waiting(wait, attempt)
+
+
+@job
+def accumulator_set_step(store: PathLike, global_step: int, *, table_name: str, wait: float = 0) -> AccumulatorReport:
+    """Set the global step, up or down. What is held stays."""
+    location, step = Location.parse(store), _step(global_step)
+
+    def attempt() -> AccumulatorReport:
+        planned_on, table = _table(location, table_name)
+        with revisions.writing(location, "accumulator set-step", Claim(()), planned_on) as transaction:
+            manifest = transaction.commit(lambda m: m.with_accumulator(replace(m.accumulator(table), global_step=step)))
+        return _report(location, "set", manifest, [table], is_committed=True)
+
+    return revisions.waiting(wait, attempt)
+
+
+@job
+def accumulator_status(
+    store: PathLike, *, table_names: Sequence[str] = (), table_ids: Sequence[int] = ()
+) -> AccumulatorReport:
+    """Each table's global step, and the number of gradients that it holds."""
+    location = Location.parse(store)
+    manifest = revisions.head(location)
+    return _report(
+        location, "status", manifest, select_tables(manifest.layout.tables, table_names, table_ids, location)
+    )
+
+
+def _table(store: Location, name: str) -> tuple[Manifest, int]:
+    manifest = revisions.head(store)
+    return manifest, select_tables(manifest.layout.tables, [name], (), store)[0]
+
+
+def _step(step: int) -> int:
+    if not -(1 << 63) <= operator.index(step) < 1 << 63:
+        raise RequestError("the step is out of range", expected="a 64-bit integer", found=str(step))
+    return int(step)
+
+
+def _report(
+    store: Location, outcome: str, manifest: Manifest, tables: Iterable[int], is_committed: bool = False
+) -> AccumulatorReport:
+    held = map(manifest.accumulator, tables)
+    summaries = tuple(AccumulatorSummary(manifest.layout.tables[a.table].name, a.global_step, a.count) for a in held)
+    return AccumulatorReport(str(store), outcome, summaries, manifest.commit if is_committed else None)

@@ -1,0 +1,166 @@
+"""The gradients that an accumulator holds: adding a piece, reading their sum, and folding the pieces into one.
+
+Pieces are always added from the first to the last, and only a run from the first is ever folded. So the sum has the
+bits of TensorFlow's, whenever the folds happened.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from embedckpt.common.buffers import borrow
+from embedckpt.common.dtypes import Array, numpy_dtype
+from embedckpt.common.errors import RequestError
+from embedckpt.layout.optimizers import PARAMETERS
+from embedckpt.optimizers.accumulator import reduced
+from embedckpt.storage.location import Location
+from embedckpt.store.arrays import ArrayReader
+from embedckpt.store.digests import read_record
+from embedckpt.store.ids import Ids, StoredIds, union
+from embedckpt.store.manifest import Accumulator, Manifest, Piece
+from embedckpt.store.patches import COUNTS, SUMS, PatchWriter
+from embedckpt.store.revisions import DATA
+from embedckpt.store.segments import INDEX, SegmentIndex, StoredTable
+from embedckpt.updates.draft import Draft
+from embedckpt.updates.gradients import Gradients, every_id
+from embedckpt.updates.memory import Limits, Windows
+
+MOST_PIECES = 32
+#: Pieces are also folded once they have this many times the rows of the first.
+_MOST_GROWTH = 4
+#: A little below the largest float32, to leave room for rounding.
+_LARGEST_SUM = 3e38
+
+
+class _PieceReader:
+    def __init__(self, store: Location, piece: Piece, table: str) -> None:
+        folder = store / DATA / piece.name
+        (stored,) = read_record(SegmentIndex, folder / INDEX, piece.index_digest).tables
+        self.count = piece.count
+        self.slots = {name: ArrayReader(folder, a, f"{table}/accumulator {name}") for name, a in stored.slots.items()}
+        ids = ArrayReader(folder, stored.ids, f"{table}/accumulator ids") if stored.ids else None
+        #: None if it has every row.
+        self.ids = StoredIds(ids, stored.marks) if ids else None
+
+    def add_to(self, ids: Ids, sums: Array, counts: Array) -> None:
+        """For a dense piece, the ids are consecutive."""
+        rows, where = (range(ids[0], ids[-1] + 1), slice(None)) if self.ids is None else self.ids.find(ids)
+        for name, total in ((SUMS, sums), (COUNTS, counts)):
+            if array := self.slots.get(name):
+                values = borrow("piece", (len(rows), total.shape[1]), numpy_dtype(array.grid.dtype))
+                array.read(rows, values)
+                total[where] += values
+            else:
+                total[where] += self.count
+
+
+class Held:
+    """All that a table's accumulator holds, as `Gradients`."""
+
+    def __init__(self, store: Location, manifest: Manifest, table: int, reduction: str = "sum") -> None:
+        self.table = manifest.layout.tables[table]
+        self._reduction = reduction
+        self._pieces = [_PieceReader(store, p, self.table.name) for p in manifest.accumulator(table).pieces if p.rows]
+        self._lists = [piece.ids for piece in self._pieces if piece.ids is not None]
+        self.is_dense = len(self._lists) < len(self._pieces)
+        #: Whether every row was in every gradient, so that one count serves for all.
+        self.is_uniform = not self._lists and not any(COUNTS in piece.slots for piece in self._pieces)
+        self.dtype = "float64" if any(p.slots[SUMS].grid.dtype == "float64" for p in self._pieces) else "float32"
+        self._count = self.table.rows if self.is_dense else sum(map(len, union(self._lists)))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def ids(self) -> Iterator[Ids]:
+        return every_id(len(self)) if self.is_dense else union(self._lists)
+
+    def totals(self, first: int, ids: Ids) -> dict[str, Array]:
+        sums, counts = np.zeros((len(ids), self.table.dim), self.dtype), np.zeros((len(ids), 1), np.int64)
+        for piece in self._pieces:
+            piece.add_to(ids, sums, counts)
+        return {SUMS: sums, COUNTS: counts}
+
+    def sums(self, first: int, ids: Ids) -> Array:
+        totals = self.totals(first, ids)
+        return reduced(totals[SUMS], totals[COUNTS], self._reduction)
+
+    def check(self) -> None:
+        """Every block is checked as it is read."""
+
+
+def windows_for_sums(limits: Limits, dim: int, reserved: int = 0) -> Windows:
+    return limits.windows(8 * dim, 4, reserved)
+
+
+def new_piece(draft: Draft, table: int, gradients: Gradients, is_dense: bool, windows: Windows) -> Piece:
+    """Write one gradient, in the type that the table's steps are computed in."""
+    dtype = "float64" if draft.table(table).dtypes(None).get(PARAMETERS) == "float64" else "float32"
+
+    def rows(first: int, ids: Ids) -> dict[str, Array]:
+        with np.errstate(over="ignore"):  # `with_piece` refuses it
+            return {SUMS: gradients.sums(first, ids).astype(dtype, copy=False)}
+
+    return _written(draft, table, gradients, rows, {SUMS: dtype}, is_dense, 1, windows)
+
+
+def with_piece(held: Accumulator, piece: Piece) -> Accumulator:
+    """A sum that overflowed could never be taken, so a piece that might lead to one is refused."""
+    bound = sum(each.largest for each in (*held.pieces, piece))
+    if not bound <= _LARGEST_SUM:
+        raise RequestError(
+            "the sum of the gradients could overflow",
+            expected=f"largest magnitudes that add up to at most {_LARGEST_SUM:g}",
+            found=f"{bound:g}",
+            remedy="take what is held first, or scale the gradients down; nothing was added",
+        )
+    return replace(held, pieces=(*held.pieces, piece))
+
+
+def fold_pieces(draft: Draft, table: int, limits: Limits) -> None:
+    """Fold the pieces if that is due. The change gives way if another process has folded or taken them."""
+    old = draft.manifest.accumulator(table).pieces
+    if len(old) < MOST_PIECES and (len(old) < _MOST_GROWTH or sum(p.rows for p in old) < _MOST_GROWTH * old[0].rows):
+        return
+    held = Held(draft.store, draft.manifest, table)
+    is_uniform = held.is_uniform and all(piece.rows for piece in old)
+    dtypes = {SUMS: held.dtype} | ({} if is_uniform else {COUNTS: "int64"})
+    count, windows = sum(piece.count for piece in old), windows_for_sums(limits, held.table.dim)
+    folded = _written(draft, table, held, held.totals, dtypes, held.is_dense, count, windows)
+
+    def change(manifest: Manifest) -> Manifest:
+        latest = manifest.accumulator(table)
+        if latest.pieces[: len(old)] != old:
+            return manifest
+        return manifest.with_accumulator(replace(latest, pieces=(folded, *latest.pieces[len(old) :])))
+
+    draft.change(change)
+
+
+def _written(
+    draft: Draft,
+    table: int,
+    gradients: Gradients,
+    rows: Callable[[int, Ids], Mapping[str, Array]],
+    dtypes: Mapping[str, str],
+    is_dense: bool,
+    count: int,
+    windows: Windows,
+) -> Piece:
+    folder, extremes, stored = draft.new_folder(), [0.0], StoredTable(table, {})
+    folder.make_folder()
+    if len(gradients):
+        dim = draft.manifest.layout.tables[table].dim
+        writer = PatchWriter(folder, table, len(gradients), dim, dtypes, windows.rows, with_ids=not is_dense)
+
+        def write(first: int, ids: Ids) -> None:
+            slots = rows(first, ids)
+            extremes.extend([-float(slots[SUMS].min()), float(slots[SUMS].max())])
+            writer.write(first, ids, slots)
+
+        windows.run(gradients.ids(), len(gradients), writer.window, write)
+        gradients.check()
+        stored = writer.finish()
+    return Piece(folder.name, draft.finish(folder, stored), count, len(gradients), float(np.max(extremes)))

@@ -52,11 +52,17 @@ def discover(tensors: Mapping[str, Tensor]) -> Discovery:
 
 
 def _owner(stem: str, slot: Tensor, matrices: Mapping[str, Tensor]) -> str | None:
-    """The variable whose slot this is. An optimizer that was applied inside a scope puts that scope in front."""
+    """The variable whose slot this is. An optimizer that was applied inside a scope puts that scope in front.
+
+    For a partitioned variable T, as many characters as `T/part_0/` has are then cut off the front and `T/` is put
+    there, which leaves names such as `T/t_0/Adagrad`.
+    """
     if stem in matrices:
         return stem
-    unscoped = (stem[match.end() :] for match in re.finditer("/", stem))
-    return next((key for key in unscoped if key in matrices and matrices[key].shape == slot.shape), None)
+    cuts = [(stem[: match.start()], stem[match.end() :]) for match in re.finditer("/", stem)]
+    owners = [tail for _, tail in cuts]
+    owners += [head for head, tail in cuts if f"{head}/part_0".endswith(tail) or tail.endswith(f"/{head}/part_0")]
+    return next((key for key in owners if key in matrices and matrices[key].shape == slot.shape), None)
 
 
 def _candidate(tensor: Tensor, claims: list[tuple[str, str]]) -> Candidate:

@@ -11,12 +11,13 @@ import json
 import math
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, Literal, TypeVar, Union
 
 T = TypeVar("T")
 
+_SHORTHAND = "shorthand"
 # JSON has no spelling for these, and a clipping limit can be infinite.
 _NON_FINITE = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
 
@@ -31,7 +32,19 @@ def to_json(value: Any) -> Any:
         return {key: to_json(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
         return [to_json(item) for item in value]
-    return {field.name: to_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    record = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    record |= {name: shorten(record[name]) for name, (shorten, _) in _shorthands(type(value)).items()}  # type: ignore[arg-type]
+    return to_json(record)
+
+
+def shorthand(shorten: Callable[[Any], Any], expand: Callable[[Any], Any]) -> dict[str, Any]:
+    """Metadata for a field that may be stored in a shorter form. `expand` gives None for any other form."""
+    return {_SHORTHAND: (shorten, expand)}
+
+
+@cache
+def _shorthands(kind: type) -> dict[str, Any]:
+    return {field.name: field.metadata[_SHORTHAND] for field in dataclasses.fields(kind) if field.metadata}
 
 
 def encode(record: object) -> bytes:
@@ -93,8 +106,10 @@ def _convert(kind: Any, value: Any, where: str) -> Any:
         return {key: _convert(arguments[1], item, where) for key, item in value.items()}
     elif isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         known = _fields(kind)
+        short = {name: expand(value.get(name)) for name, (_, expand) in _shorthands(kind).items()}
+        fields = {name: short.get(name) or _convert(known[name], value[name], name) for name in known if name in value}
         try:
-            return kind(**{name: _convert(known[name], value[name], name) for name in known if name in value})
+            return kind(**fields)
         except TypeError as error:
             raise ValueError(f"{where}: {error}") from None
     raise ValueError(f"{where} cannot be {json.dumps(value)[:80]}")

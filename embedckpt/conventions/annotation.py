@@ -10,7 +10,7 @@ from embedckpt.common.records import encode, from_json, parse_json
 from embedckpt.conventions.blueprint import Binding, Blueprint
 from embedckpt.conventions.discovery import Candidate, Discovery
 from embedckpt.formats.base import Tensor
-from embedckpt.layout.optimizers import PARAMETERS
+from embedckpt.layout.optimizers import GRADIENT_ACCUMULATORS, PARAMETERS
 from embedckpt.layout.placement import Placement
 
 FORMAT_VERSION = 1
@@ -63,7 +63,10 @@ def with_annotation(found: Discovery, annotation: Annotation, tensors: Mapping[s
         for candidate in found.candidates
         if candidate.binding.rows.stride is not None
     ]
-    candidates += [_recorded(binding, tensors) for binding in recorded.values() if binding.rows.stride is None]
+    written = {key for binding in annotation.bindings for key in binding.keys.values()} | annotation.aliases.keys()
+    added = {candidate.key: candidate.binding.keys.get(GRADIENT_ACCUMULATORS) for candidate in found.candidates}
+    shown = {table: key for table, key in added.items() if key and key not in written}
+    candidates += [_recorded(binding, tensors, shown) for binding in recorded.values() if binding.rows.stride is None]
     claimed = {key for candidate in candidates for key in candidate.binding.keys.values()}
     candidates += [
         replace(candidate, evidence="possible") if candidate.evidence == "likely" else candidate
@@ -102,8 +105,11 @@ def _enriched(candidate: Candidate, recorded: Binding | None) -> Candidate:
     return replace(candidate, binding=replace(own, table=table, lineage=recorded.lineage), optimizer_known=True)
 
 
-def _recorded(binding: Binding, tensors: Mapping[str, Tensor]) -> Candidate:
-    """A table as we wrote it. People edit these files, so the record is checked against the tensors."""
+def _recorded(binding: Binding, tensors: Mapping[str, Tensor], shown: Mapping[str, str]) -> Candidate:
+    """A table as we wrote it. People edit these files, so the record is checked against the tensors.
+
+    `shown` has the key of any gradient accumulators that were added since, by the key of their table.
+    """
     table, key = binding.table, binding.keys.get(PARAMETERS, "")
     shape = (len(binding.ids), table.dim)
     if key not in tensors or tensors[key].shape != shape or binding.rows.rows != table.rows:
@@ -114,5 +120,7 @@ def _recorded(binding: Binding, tensors: Mapping[str, Tensor]) -> Candidate:
             found=str(list(tensors[key].shape)) if key in tensors else "no such tensor",
             remedy="if it was edited on purpose, remove the description, `__embedckpt__`",
         )
-    present = replace(binding, keys={slot: key for slot, key in binding.keys.items() if key in tensors})
-    return Candidate(present, "declared", "embedckpt recorded it as one", optimizer_known=True)
+    keys = {slot: key for slot, key in binding.keys.items() if key in tensors}
+    if key in shown:
+        keys.setdefault(GRADIENT_ACCUMULATORS, shown[key])
+    return Candidate(replace(binding, keys=keys), "declared", "embedckpt recorded it as one", optimizer_known=True)

@@ -8,19 +8,13 @@ from dataclasses import replace
 from embedckpt.common.errors import RequestError, quoted
 from embedckpt.conventions.blueprint import Binding
 from embedckpt.conventions.discovery import Candidate, Hints
-from embedckpt.formats.base import Box, Tensor
+from embedckpt.formats.base import Tensor
+from embedckpt.formats.boxes import partition_slices as partition_slices
 from embedckpt.layout.placement import MAX_SHARDS, Placement
 from embedckpt.layout.rowmap import RowMap
 from embedckpt.storage.location import Location
 
 NAME_BASED = "tf1"
-
-
-def partition_slices(rows: int, dim: int, shards: int) -> tuple[Box, ...]:
-    """The slices in which TensorFlow saves a table that is spread over `shards` hosts, div or mod."""
-    blocks = RowMap(rows, min(rows, shards))
-    spans = map(blocks.shard_ids, range(blocks.shards))
-    return tuple(((span.start, span.stop), (0, dim)) for span in spans) if blocks.shards > 1 else ()
 
 
 def count_partitions(tensor: Tensor) -> int:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 from embedckpt.common.errors import RequestError, listed, quoted
-from embedckpt.conventions.catalog import Catalog, Holding, Source
+from embedckpt.conventions.catalog import Catalog, Holding
 from embedckpt.conventions.matching import absent_table
 from embedckpt.layout.agreement import agreed_table
 from embedckpt.layout.placement import Placement
 from embedckpt.layout.table import Table
 from embedckpt.operations.boundary import job
+from embedckpt.operations.load_extras import Loading, with_extras
 from embedckpt.operations.options import Resources, SourceOptions, budget_of
 from embedckpt.operations.outputs import provenance_of
 from embedckpt.operations.reports import TransferReport, transfer_report
@@ -60,14 +62,13 @@ def load(
                 # Only this shard of the other store has to be loaded.
                 source = StoreSource(source.catalog.location, source.manifest, None, shard, options.allow_mixed)
             cargo = _cargo(source.catalog, manifest, numbers if is_filtered else None, shard)
-            # A part of the tables, from a file with nothing else in it, leaves the store's other tensors alone.
-            is_everything = len(cargo.holdings) == len(layout.tables)
-            with_extras = cargo.shard in (None, 0) and (is_everything or bool(cargo.others) or not manifest.extras)
-            provenance = provenance_of(cargo)
-            plan, commit = load_cargo(location, manifest, source, cargo, provenance, with_extras, limits, dry_run)
+            with revisions.reading(location, "load") if manifest.extras else nullcontext(manifest) as latest:
+                base = replace(manifest, extras=latest.extras)
+                loading = with_extras(location, base, source, cargo)
+            plan, commit = commit_load(location, base, loading, provenance_of(cargo), limits, dry_run)
             return transfer_report(
                 source.catalog,
-                cargo,
+                loading.cargo,
                 plan,
                 output=location,
                 format=STORE,
@@ -79,27 +80,27 @@ def load(
     return revisions.waiting(wait, attempt)
 
 
-def load_cargo(
+def commit_load(
     store: Location,
-    manifest: Manifest,
-    source: Source,
-    cargo: Catalog,
+    base: Manifest,
+    loading: Loading,
     provenance: Provenance,
-    with_extras: bool,
     resources: Resources,
     dry_run: bool = False,
 ) -> tuple[Plan, str | None]:
     """Write tables that agree with the store's layout, and commit them. Returns the plan and the commit."""
-    budget = budget_of(resources)
-    target = StoreLoad(manifest, cargo, provenance, with_extras)
-    plan = make_plan(source, cargo.parts(), budget, target.grid)
+    budget, cargo = budget_of(resources), loading.cargo
+    target = StoreLoad(base, cargo, provenance, loading.extras is not None, loading.extras)
+    plan = make_plan(loading.source, cargo.parts(), budget, target.grid)
     if dry_run:
         return plan, None
-    claim = Claim(tuple(manifest.table_ids[table.name] for table in cargo.tables), cargo.shard)
-    with revisions.writing(store, "load", claim, manifest) as transaction:
+    claim = Claim(tuple(base.table_ids[table.name] for table in cargo.tables), cargo.shard)
+    with revisions.writing(store, "load", claim, base) as transaction:
+        loading.checked(store, base, transaction.base)
         target.start(transaction.new_folder, budget.window)
-        copy(plan, source, target, resources.progress)
-        return plan, transaction.commit(target.finish()).commit
+        copy(plan, loading.source, target, resources.progress)
+        change = target.finish()
+        return plan, transaction.commit(lambda latest: change(loading.checked(store, base, latest))).commit
 
 
 def _cargo(catalog: Catalog, manifest: Manifest, chosen: Sequence[int] | None, shard: int | None) -> Catalog:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from embedckpt.common.errors import listed
+from embedckpt.common.errors import RequestError, listed
 from embedckpt.conventions.catalog import Catalog, Holding, read_metadata
 from embedckpt.conventions.design import design_output
 from embedckpt.conventions.request import Request
@@ -15,7 +15,7 @@ from embedckpt.layout.optimizers import GRADIENT_ACCUMULATORS
 from embedckpt.operations.boundary import job
 from embedckpt.operations.options import Resources
 from embedckpt.operations.outputs import Output, write_checkpoint, write_store
-from embedckpt.operations.reports import TransferReport
+from embedckpt.operations.reports import TensorFate, TransferReport
 from embedckpt.operations.selection import narrowed, select_shard, select_tables
 from embedckpt.storage.location import Location, PathLike
 from embedckpt.store.revisions import reading
@@ -46,12 +46,14 @@ def retrieve(
     keys, partitions, row order and other tensors of the checkpoint that was loaded.
     """
     location = Location.parse(store)
+    if weights_only and grad_accum_debug:
+        raise RequestError("--weights-only leaves out every slot", remedy="leave out --grad-accum-debug")
     with reading(location, "retrieve") as manifest:
         layout = manifest.layout
         numbers = select_tables(layout.tables, table_names, table_ids, location)
         shard = select_shard(layout.placement, num_shards, shard_id, location)
-        source = StoreSource(location, manifest, shard=shard, allow_mixed=allow_mixed)
-        cargo = narrowed(source.catalog, numbers, weights_only=weights_only, tables_only=tables_only)
+        source = StoreSource(location, manifest, numbers, shard, allow_mixed)
+        cargo = narrowed(source.catalog, range(len(numbers)), weights_only=weights_only, tables_only=tables_only)
         loaded_format = source.provenance.format if source.provenance else None
         target = Output.choose(output, to, loaded_format, overwrite, dry_run)
         if grad_accum_debug:
@@ -60,9 +62,13 @@ def retrieve(
             cargo = replace(cargo, holdings=tuple(map(without_gradient_accumulators, cargo.holdings)))
         if target.format == STORE:
             placement = cargo.placement if shard is not None else cargo.placement.for_tables(cargo.tables)
-            return write_store(source, replace(cargo, placement=placement), target, resources or Resources())
-        design = design_output(Request(target.format, cargo, partial(read_metadata, source)))
-        return write_checkpoint(source, cargo, design, target, resources or Resources())
+            report = write_store(source, replace(cargo, placement=placement), target, resources or Resources())
+        else:
+            design = design_output(Request(target.format, cargo, partial(read_metadata, source)))
+            report = write_checkpoint(source, cargo, design, target, resources or Resources())
+    unread = [layout.tables[number] for number in sorted(set(range(len(layout.tables))) - set(numbers))]
+    left_out = (TensorFate(f"{table.name}/{slot}", "left_out") for table in unread for slot in table.slots)
+    return replace(report, tensors=(*report.tensors, *left_out))
 
 
 def with_gradient_accumulators(cargo: Catalog, strictly: bool) -> Catalog:

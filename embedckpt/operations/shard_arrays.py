@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 
 import numpy as np
 
@@ -15,10 +16,12 @@ from embedckpt.layout.agreement import check_config, check_slots
 from embedckpt.layout.files import parse_tpu_config
 from embedckpt.layout.optimizers import GRADIENT_ACCUMULATORS
 from embedckpt.operations.boundary import job
-from embedckpt.operations.load import load_cargo
+from embedckpt.operations.load import commit_load
+from embedckpt.operations.load_extras import Loading
 from embedckpt.operations.options import Resources, budget_of
 from embedckpt.operations.retrieve import with_gradient_accumulators, without_gradient_accumulators
 from embedckpt.operations.selection import narrowed, select_shard, select_tables
+from embedckpt.optimizers.checks import as_array
 from embedckpt.storage.location import Location, PathLike
 from embedckpt.store import revisions
 from embedckpt.store.manifest import Manifest, Provenance
@@ -46,6 +49,9 @@ class ShardChoice:
     def resolve(self, store: Location, manifest: Manifest) -> tuple[int, int]:
         """The table's id and the shard, checked against the store."""
         layout = manifest.layout
+        for name in ("num_shards", "shard_id", "table_id"):
+            if not isinstance(getattr(self, name), Integral):
+                raise RequestError(f"{name} must be an integer", found=repr(getattr(self, name)))
         if (self.table_id >= 0) == bool(self.table_name):
             raise RequestError(
                 "a table is chosen by exactly one of table_id and table_name",
@@ -64,10 +70,8 @@ class ShardChoice:
                 found=table.optimizer,
                 remedy="call the op of its own optimizer, or the generic one",
             )
-        shard = select_shard(layout.placement, self.num_shards, self.shard_id, store)
-        if shard is None:
-            raise RequestError("num_shards and shard_id are required", file=store)
-        return number, shard
+        select_shard(layout.placement, self.num_shards, self.shard_id, store)
+        return number, int(self.shard_id)
 
 
 class _ArraySource:
@@ -98,7 +102,7 @@ def load_shard(store: PathLike, slots: Mapping[str, Array], choice: ShardChoice)
     number, shard = choice.resolve(location, manifest)
     table, ids = manifest.layout.tables[number], manifest.row_map(number).shard_ids(shard)
     check_slots(table, slots)
-    arrays = {slot: np.asarray(slots[slot]) for slot in (*table.slots, GRADIENT_ACCUMULATORS) if slot in slots}
+    arrays = {slot: as_array(slot, slots[slot]) for slot in (*table.slots, GRADIENT_ACCUMULATORS) if slot in slots}
     for slot, values in arrays.items():
         if values.shape != (len(ids), table.dim) or dtype_name(values.dtype) not in _DTYPES:
             raise RequestError(
@@ -111,7 +115,7 @@ def load_shard(store: PathLike, slots: Mapping[str, Array], choice: ShardChoice)
             )
     holding = Holding(table, {slot: dtype_name(values.dtype) for slot, values in arrays.items()}, ids)
     cargo = Catalog(location, ARRAYS, ARRAYS, (holding,), shard=shard)
-    load_cargo(location, manifest, _ArraySource(cargo, arrays), cargo, Provenance(ARRAYS), False, Resources())
+    commit_load(location, manifest, Loading(_ArraySource(cargo, arrays), cargo), Provenance(ARRAYS), Resources())
 
 
 @job

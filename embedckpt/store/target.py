@@ -28,13 +28,20 @@ class StoreLoad:
     """What loading `cargo` adds to a store. Pure until `start` is called.
 
     The cargo's tables must agree with the layout. Its other tensors and origin replace the store's only if
-    `with_extras` is set.
+    `with_extras` is set. `extras_source` says where they are from, if that is not `source`.
     """
 
-    def __init__(self, base: Manifest, cargo: Catalog, source: Provenance, with_extras: bool) -> None:
+    def __init__(
+        self,
+        base: Manifest,
+        cargo: Catalog,
+        source: Provenance,
+        with_extras: bool,
+        extras_source: Provenance | None = None,
+    ) -> None:
         self._cargo = cargo
         self._source = source
-        self._with_extras = with_extras
+        self._extras = (extras_source or source) if with_extras else None
         self._base = self._refined(base)
         self._writers: dict[tuple[str | None, str], ArrayWriter] = {}
 
@@ -86,10 +93,10 @@ class StoreLoad:
         numbers = tuple(table.id for table in tables)
         segment = Segment(self._folder.name, index_digest, "rows", numbers, self._source, cargo.shard)
         extras = None
-        if self._with_extras:
+        if self._extras:
             others = tuple(StoredTensor(tensor, arrays.get((None, tensor.key))) for tensor in cargo.others)
             index_digest = finish_folder(self._extras_folder, ExtrasIndex(others, cargo.origin))
-            extras = Extras(self._extras_folder.name, index_digest, self._source)
+            extras = Extras(self._extras_folder.name, index_digest, self._extras)
 
         def change(latest: Manifest) -> Manifest:
             loaded = after_load(self._refined(latest).with_segment(segment), segment)

@@ -269,3 +269,63 @@ def test_a_store_can_be_moved(cli):
     shutil.rmtree("store")
     cli("retrieve", "elsewhere/copy", "all.npz")
     assert_same_bits(tables_in("all.npz"), FOUR.expected)
+
+
+class TestOtherTensors:
+    def others(self, cli):
+        cli("retrieve", "store", "all.npz", "--overwrite")
+        return {key.removeprefix("__other__/"): v for key, v in np.load("all.npz").items() if "__other__" in key}
+
+    def test_a_file_without_any_leaves_them_alone(self, cli):
+        loaded(cli)
+        cli("retrieve", "store", "tables.npz", "--tables-only")
+        assert '"dense/kernel"' in cli("load", "store", "tables.npz").err
+        cli("retrieve", "store", "back")
+        assert bundle("back") == bundle(FOUR.path)
+
+    def test_a_file_with_some_tables_adds_its_own(self, cli):
+        loaded(cli)
+        user = {key: values for key, values in FOUR.expected.items() if key.startswith("user/")}
+        np.savez("fix.npz", **user, note=np.int32(7), global_step=np.int64(1300))
+        cli("load", "store", "fix.npz", "--table-name", "user")
+        others = self.others(cli)
+        assert (sorted(others), others["global_step"]) == (["dense/bias", "dense/kernel", "global_step", "note"], 1300)
+        cli("retrieve", "store", "back")
+        assert bundle("back")["dense/kernel"] == bundle(FOUR.path)["dense/kernel"]
+        assert bundle("back")["user/Momentum"] == bundle(FOUR.path)["user/Momentum"]
+
+    def test_a_whole_model_replaces_them_and_says_what_went(self, cli):
+        loaded(cli)
+        np.savez("model.npz", **FOUR.expected, global_step=np.int64(1300))
+        assert '"dense/bias", "dense/kernel"' in cli("load", "store", "model.npz").err
+        assert [tensor["key"] for tensor in cli("inspect", "store", "--json").json["other_tensors"]] == ["global_step"]
+
+    def test_a_merge_never_undoes_another(self, cli):
+        loaded(cli)
+        for name in ("user", "item"):
+            np.savez(
+                name, **{k: v for k, v in FOUR.expected.items() if k.startswith(f"{name}/")}, **{f"{name}_bias": 1}
+            )
+        pending = [lambda: embedckpt.load("store", "item.npz", table_names=["item"])]
+        resources = embedckpt.Resources(threads=1, progress=lambda *_: pending and pending.pop()())
+        embedckpt.load("store", "user.npz", table_names=["user"], resources=resources, wait=30)
+        assert {"user_bias", "item_bias", "dense/bias"} <= self.others(cli).keys()
+
+
+def test_gradient_accumulators_added_to_our_file_by_hand_are_loaded(cli):
+    loaded(cli)
+    cli("retrieve", "store", "all.h5")
+    with h5py.File("all.h5", "a") as file:
+        file["user/gradient_accumulators"] = np.ones((103, 5), np.float32)
+    cli("load", "store", "all.h5")
+    cli("retrieve", "store", "all.npz", "--grad-accum-debug")
+    assert tables_in("all.npz")["user/gradient_accumulators"].min() == 1
+
+
+def test_the_record_of_a_checkpoint_does_not_grow_with_its_partitions(cli):
+    np.savez("in.npz", **{"t/parameters": np.zeros((5000, 1), np.float32)})
+    cli("convert", "in.npz", "many", "--to", "tf", "--sharding", "div", "--num-shards", 999)
+    cli("convert", "many", "out.npz")
+    assert np.load("out.npz")["__embedckpt__"].size < 4000
+    cli("convert", "out.npz", "back", "--to", "tf")
+    assert bundle("back") == bundle("many")

@@ -1,0 +1,39 @@
+"""Two sources as one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from embedckpt.common.dtypes import Array
+from embedckpt.conventions.catalog import Part, Source
+from embedckpt.storage.location import Location
+
+
+class Spliced:
+    """The `main` source, with the parts for which `is_other` holds read from `other` instead."""
+
+    def __init__(self, main: Source, other: Source, is_other: Callable[[Part], bool]) -> None:
+        self.catalog = main.catalog
+        self._main = main
+        self._other = other
+        self._is_other = is_other
+
+    def _giver(self, part: Part) -> Source:
+        return self._other if self._is_other(part) else self._main
+
+    def files(self) -> list[Location]:
+        return self._main.files() + self._other.files()
+
+    def schedule(self, parts: Sequence[Part]) -> list[Part]:
+        givers = (self._main, self._other)
+        return [part for giver in givers for part in giver.schedule([p for p in parts if self._giver(p) is giver])]
+
+    def grain(self, part: Part) -> int:
+        return self._giver(part).grain(part)
+
+    def read(self, part: Part, ids: range, out: Array) -> None:
+        self._giver(part).read(part, ids, out)
+
+    def check(self) -> None:
+        self._main.check()
+        self._other.check()

@@ -1,0 +1,67 @@
+"""What a load does to the store's other tensors, and to its record of the checkpoint that they came with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from embedckpt.common.errors import ConflictError, listed
+from embedckpt.conventions.catalog import Catalog, Source
+from embedckpt.conventions.spliced import Spliced
+from embedckpt.operations.outputs import provenance_of
+from embedckpt.storage.location import Location
+from embedckpt.store.manifest import Manifest, Provenance
+from embedckpt.store.source import StoreSource
+
+
+@dataclass(frozen=True, slots=True)
+class Loading:
+    """What to write, and where to read it."""
+
+    source: Source
+    cargo: Catalog
+    #: Set if the cargo's other tensors and origin take the place of the store's.
+    extras: Provenance | None = None
+    #: Whether they are a whole model's, and so replace whatever another load has just committed.
+    is_whole_model: bool = False
+
+    def checked(self, store: Location, base: Manifest, latest: Manifest) -> Manifest:
+        """`latest`, unless this load would undo the other tensors that another has committed since `base`."""
+        is_overtaken = latest.extras is not None and latest.extras != base.extras
+        is_same_first_load = base.extras is None and latest.extras is not None and latest.extras.source == self.extras
+        if self.extras and not self.is_whole_model and is_overtaken and not is_same_first_load:
+            raise ConflictError(
+                "another load changed the store's other tensors first",
+                file=store,
+                remedy="run this again, or pass --wait SECONDS",
+            )
+        return latest
+
+
+def with_extras(store: Location, base: Manifest, source: Source, cargo: Catalog) -> Loading:
+    """Other tensors come with a whole load or with shard 0.
+
+    A checkpoint that has all the store's tables replaces the store's other tensors. One that has only some of the
+    tables adds its own to them. One that has no other tensors leaves them alone.
+    """
+    if cargo.shard not in (None, 0):
+        return Loading(source, cargo)
+    is_whole_model = base.table_ids.keys() <= {table.name for table in source.catalog.tables}
+    if base.extras is None:
+        return Loading(source, cargo, provenance_of(cargo), is_whole_model)
+    stored = StoreSource(store, base, tables=())
+    before, incoming = stored.catalog, {tensor.key for tensor in cargo.others}
+    lacking = [tensor for tensor in before.others if tensor.key not in incoming]
+    if not cargo.others and (lacking or not is_whole_model):
+        note = f"the store keeps its other tensors, from {base.extras.source.path}: {listed(t.key for t in lacking)}"
+        return Loading(source, replace(cargo, warnings=(*cargo.warnings, *[note] * (is_whole_model and bool(lacking)))))
+    if is_whole_model:
+        note = f"this checkpoint's other tensors replace the store's, and it lacks {listed(t.key for t in lacking)}"
+        cargo = replace(cargo, warnings=(*cargo.warnings, *[note] * bool(lacking)))
+        return Loading(source, cargo, provenance_of(cargo), is_whole_model)
+    # The store's origin stays, and with it whatever describes that checkpoint.
+    descriptive = set(cargo.origin.descriptive if cargo.origin else ())
+    new = [tensor for tensor in cargo.others if tensor.key not in descriptive]
+    kept = [tensor for tensor in before.others if tensor.key not in incoming - descriptive]
+    keys = {tensor.key for tensor in kept}
+    merged = Spliced(source, stored, lambda part: part.table is None and part.name in keys)
+    return Loading(merged, replace(cargo, others=(*kept, *new), origin=before.origin), base.extras.source)

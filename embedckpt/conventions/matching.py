@@ -79,7 +79,9 @@ class _Pool:
         return list(self._left.values())
 
     def is_taken(self, key: str) -> bool:
-        return key in self._taken_keys
+        """By its key, or by the name that `take_key` would find it under."""
+        number = self._by_key.get(key, self._by_name.get(key))
+        return key in self._taken_keys or (number is not None and number not in self._left)
 
     def take(self, table: Table) -> Candidate | None:
         """The candidate for a table of a layout: by its key if that is here, else by its name."""

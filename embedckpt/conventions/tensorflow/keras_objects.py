@@ -13,6 +13,7 @@ from embedckpt.conventions.keras.variables import Variable, candidates_of, lefto
 from embedckpt.conventions.tensorflow.object_graph import VALUE_SUFFIX, ObjectGraph, split_key
 from embedckpt.formats.base import Tensor
 
+_ALL, _TRAINED = "_variables", "_trainable_variables"
 #: Attributes that only one kind of optimizer has, whatever name it was given.
 _TELLTALES = {"momentums": "sgd", "_average_gradients": "rmsprop"}
 
@@ -21,19 +22,30 @@ def discover_variables(
     graph: ObjectGraph, tensors: Mapping[str, Tensor], taken: Container[str], hints: Hints
 ) -> tuple[list[Candidate], tuple[str, ...]]:
     """A candidate for each matrix that is neither `taken` nor a slot, and warnings."""
-    names = {key: graph.full_name(node) for node in range(len(graph)) if (key := graph.key(node))}
-    matrices = {
-        key: (tensor, names.get(key, ""))
-        for key, tensor in tensors.items()
-        if key not in taken and could_be_table(tensor) and key != VALUE_SUFFIX
+    saved = {key: graph.full_name(node) for node in range(len(graph)) if (key := graph.key(node)) and key in tensors}
+    names = {
+        key: saved.get(key, "")
+        for key in (*saved, *tensors)
+        if key not in taken and could_be_table(tensors[key]) and key != VALUE_SUFFIX
     }
-    optimizers = list(_listing_optimizers(graph, matrices))
-    linked = _linked_slots(graph, matrices)
-    slots = {tensor.key for _, own in optimizers for tensor, _ in own}
-    slots |= {claim.key for claims in linked.values() for claim in claims}
-    order = {key: number for number, key in enumerate(names)}
-    weights = [matrices[key] for key in sorted(matrices.keys() - slots, key=lambda key: (order.get(key, -1), key))]
-    states = states_by_name(weights, optimizers, linked)
+    linked: defaultdict[str, list[Claim]] = defaultdict(list)
+    for variable, claim in _legacy_slots(graph, names):
+        linked[variable].append(claim)
+    unlinked: list[tuple[KerasOptimizer, list[Named]]] = []
+    for children in map(graph.children, range(len(graph))):
+        if _ALL in children and children.keys() & {"_iterations", "iterations"}:
+            optimizer = KerasOptimizer(next((kind for name, kind in _TELLTALES.items() if name in children), None))
+            slots = {key: names[key] for key in _listed(graph, children[_ALL]).values() if key in names}
+            for variable, key in _trained_with(graph, children):
+                if variable in names and key in slots and (parts := _split(slots[key], saved[variable])):
+                    scope, names[variable], slot = parts
+                    linked[variable].append(Claim(in_scope(optimizer, scope), slot, key))
+                    del slots[key]
+            unlinked.append((optimizer, [(tensors[key], name) for key, name in slots.items()]))
+    state = {tensor.key for _, own in unlinked for tensor, _ in own}
+    state |= {claim.key for claims in linked.values() for claim in claims}
+    weights = [(tensors[key], name) for key, name in names.items() if key not in state]
+    states = states_by_name(weights, unlinked, linked)
     candidates = candidates_of([_variable(*weight) for weight in weights], states)
     return candidates, leftover_warnings(candidates, states, hints)
 
@@ -46,28 +58,44 @@ def _variable(tensor: Tensor, own_name: str) -> Variable:
     return variable
 
 
-def _listing_optimizers(
-    graph: ObjectGraph, matrices: Mapping[str, Named]
-) -> Iterator[tuple[KerasOptimizer, list[Named]]]:
-    """The newer optimizers, which list their slots in `_variables`."""
-    for node in range(len(graph)):
-        children = graph.children(node)
-        if "_variables" in children and children.keys() & {"_iterations", "iterations"}:
-            keys = map(graph.key, graph.children(children["_variables"]).values())
-            kind = next((kind for name, kind in _TELLTALES.items() if name in children), None)
-            yield KerasOptimizer(kind), [matrices[key] for key in keys if key and key in matrices]
+def _listed(graph: ObjectGraph, node: int) -> dict[str, str]:
+    return {position: key for position, child in graph.children(node).items() if (key := graph.key(child))}
 
 
-def _linked_slots(graph: ObjectGraph, matrices: Mapping[str, Named]) -> dict[str, list[Claim]]:
-    """The slots of legacy optimizers, which the graph links to their variables."""
-    links, claims = list(graph.slot_variables()), defaultdict(list)
-    slots = defaultdict(set)
+def _trained_with(graph: ObjectGraph, optimizer: Mapping[str, int]) -> Iterator[tuple[str, str]]:
+    """(variable, slot): a Keras 3 optimizer lists the variables that it trains, and each slot in the same order."""
+    trained = _listed(graph, optimizer[_TRAINED]) if _TRAINED in optimizer else {}
+    for name, node in optimizer.items():
+        if name not in (_ALL, _TRAINED):
+            yield from ((trained[at], key) for at, key in _listed(graph, node).items() if at in trained)
+
+
+def _split(slot_name: str, own_name: str) -> tuple[str, str, str] | None:
+    """(the optimizer's scope, the variable's whole name, the slot), from a Keras 3 slot's name and its variable's.
+
+    A variable that was made while its model was traced lacks its layer's name, which the slot has.
+
+    >>> _split("ftrl/ranker_user_embeddings_linear", "ranker/embeddings")
+    ('ftrl', 'ranker/user/embeddings', 'linear')
+    """
+    scope, _, flat = slot_name.rpartition("/")
+    owner, _, leaf = own_name.rpartition("/")
+    head, found, slot = flat.rpartition(f"{leaf}_")
+    if not (leaf and found and slot):
+        return None
+    known = f"{owner.replace('/', '_')}_" if owner else ""
+    layer = head.removeprefix(known).removesuffix("_") if head.startswith(known) else ""
+    return scope, "/".join(filter(None, (owner, layer, leaf))), slot.removeprefix("0_")
+
+
+def _legacy_slots(graph: ObjectGraph, matrices: Container[str]) -> Iterator[tuple[str, Claim]]:
+    """The slots of older optimizers, which the graph itself links to their variables."""
+    links, slots = list(graph.slot_variables()), defaultdict(set)
     for node, _, slot, _ in links:
         slots[node].add(slot)
     for node, variable, slot, key in links:
         if variable and key and variable in matrices and key in matrices:
-            claims[variable].append(Claim(_legacy_optimizer(graph, node, slots[node]), slot, key))
-    return claims
+            yield variable, Claim(_legacy_optimizer(graph, node, slots[node]), slot, key)
 
 
 def _legacy_optimizer(graph: ObjectGraph, node: int, slots: set[str]) -> KerasOptimizer:

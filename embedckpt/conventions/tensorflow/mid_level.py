@@ -46,7 +46,9 @@ def _listed(graph: ObjectGraph, node: int | None, tensors: Mapping[str, Tensor])
     """The object's own dictionary of table -> slot -> variable."""
     tables = {} if node is None else {name: _keys(graph, n, tensors) for name, n in graph.children(node).items()}
     return {
-        name: {PARAMETERS: keys[PARAMETERS], **keys}
+        # A custom combiner keeps its own weights there too, as vectors.
+        name: {PARAMETERS: keys[PARAMETERS]}
+        | {slot: key for slot, key in keys.items() if slot in SLOT_NAMES or len(tensors[key].shape) == 2}
         for name, keys in tables.items()
         if PARAMETERS in keys and could_be_table(tensors[keys[PARAMETERS]])
     }

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TypeAlias, TypeVar
 
+from embedckpt.common import interrupts
 from embedckpt.common.buffers import borrow
 from embedckpt.common.dtypes import Array, numpy_dtype
 from embedckpt.conventions.catalog import Part, Source, Target
@@ -20,8 +21,10 @@ Progress: TypeAlias = Callable[[int, int], None]
 def run_tasks(tasks: Iterable[T], work: Callable[[T], None], threads: int) -> None:
     """Do the tasks, roughly in order. After a failure or an interrupt no more start, and none is left running."""
     pending, lock, failures = iter(tasks), threading.Lock(), list[BaseException]()
+    interrupted = threading.Event()
 
     def serve(finished: threading.Event) -> None:
+        interrupts.watch(interrupted)
         try:
             while not failures:
                 with lock:
@@ -45,6 +48,7 @@ def run_tasks(tasks: Iterable[T], work: Callable[[T], None], threads: int) -> No
             finished.wait()
     except BaseException as error:
         failures.insert(0, error)
+        interrupted.set()
         for finished in running:
             finished.wait()
     if failures:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from embedckpt.common import interrupts
 from embedckpt.common.errors import DamagedDataError, StorageError
 from embedckpt.formats.orbax import decoded, reader
 from embedckpt.storage.scratch import Scratch
@@ -122,3 +123,15 @@ def test_a_large_chunk_is_streamed(tmp_path):
         tracemalloc.stop()
     assert out.tolist() == values[-5:].tolist()
     assert peak < 4 << 20
+
+
+def test_an_interrupted_thread_does_not_decode_its_chunk_to_the_end(tmp_path):
+    values = random_values(np.random.default_rng(0), (8192, 64))
+    interrupted = threading.Event()
+    interrupted.set()
+    with (
+        opened(make_tree(tmp_path, {"a": values}, zarr2(values.shape))) as reader,
+        ThreadPoolExecutor(1, initializer=interrupts.watch, initargs=(interrupted,)) as pool,
+        pytest.raises(StorageError, match="stopped"),
+    ):
+        pool.submit(reader.read, "a", 0, np.empty(64, "f4")).result()

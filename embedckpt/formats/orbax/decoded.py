@@ -16,6 +16,7 @@ from itertools import islice
 
 from embedckpt.common.dtypes import Array, numpy_dtype
 from embedckpt.common.errors import EmbedckptError, StorageError
+from embedckpt.common.interrupts import is_interrupted
 from embedckpt.formats.extents import Extent, ExtentReader, Tiling, box_size
 from embedckpt.formats.orbax.chunks import Chunk, StoredArray, locate
 from embedckpt.formats.orbax.decoding import decode
@@ -25,6 +26,7 @@ from embedckpt.storage.scratch import Scratch
 #: How many arrays are in scratch space at once: two that are being read, and one ahead.
 MOST_ARRAYS = 3
 _BACKGROUND_THREADS = 2
+_SECONDS_BETWEEN_LOOKS = 0.1  # for an interrupt, while another thread decodes
 
 
 def laid_out(array: StoredArray, chunks: Iterable[Chunk], file: Readable) -> dict[Extent[Readable], Chunk]:
@@ -177,11 +179,13 @@ class DecodedArrays:
     def _wait_for(self, copy: _Copy, extent: Extent[Readable]) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: extent in copy.outcomes or copy.unclaimed or copy.is_dropped)
                 if extent in copy.outcomes:
                     return
-                if copy.is_dropped:
+                if copy.is_dropped or is_interrupted():
                     raise _stopped(copy.array)
+                if not copy.unclaimed:
+                    self._changed.wait(_SECONDS_BETWEEN_LOOKS)
+                    continue
                 claim = _claim(copy, extent if extent in copy.unclaimed else None)
             self._decode(claim)
 
@@ -202,7 +206,7 @@ class DecodedArrays:
         outcome: BaseException | None = _stopped(copy.array)
         try:
             for block in decode(copy.array, claim.chunk):
-                if copy.is_dropped:
+                if copy.is_dropped or is_interrupted():
                     return
                 copy.file.write_at(offset, block)
                 offset += block.size

@@ -11,9 +11,11 @@ from embedckpt.conventions.jax.variables import SLOT, Variable
 from embedckpt.conventions.request import Request
 from embedckpt.formats.base import Contents, Tensor
 from embedckpt.formats.orbax import tree
-from embedckpt.formats.orbax.records import FORMAT, Leaf, Path, restored, stored
+from embedckpt.formats.orbax.records import FORMAT, Attributes, Leaf, Path, restored, stored
 
 DEFAULT_ITEM = "default"
+# Orbax takes a step that has the item "default" for one with no other, so beside other items that one is renamed.
+_STATE_ITEM = "state"
 #: Another framework's tensors get an item of their own, so that a model's item has just the model's leaves.
 OTHERS_ITEM = "other_tensors"
 
@@ -23,7 +25,7 @@ def _place(tensor: Tensor) -> tuple[str, Path]:
 
 
 class Leaves:
-    """`needs_items` is set if there will be a new item, for which a bare checkpoint has no room."""
+    """`needs_items` is set if there will be a new item, for which a checkpoint of one unnamed tree has no room."""
 
     def __init__(self, request: Request, needs_items: bool) -> None:
         origin, carried = request.origin, request.carried()
@@ -36,18 +38,32 @@ class Leaves:
         saved_keys = origin.saved_keys if origin else {}
         self.has_foreign = any(tensor.key not in saved_keys for tensor in carried)
         attributes = tree.attributes_of(self._contents)
-        self.is_bare = attributes.flavour == "bare" and not needs_items and not self.has_foreign
-        self.default_item = "" if self.is_bare else "state" if attributes.flavour == "v1" else DEFAULT_ITEM
         if origin and not carried and origin.others.keys() - set(origin.descriptive):
             attributes = replace(attributes, constants=())  # they are left out with the other tensors
-        flavour = "manager" if attributes.flavour == "bare" and not self.is_bare else attributes.flavour
-        self._contents = tree.with_attributes(self._contents, replace(attributes, flavour=flavour))
+        self._gains_items = needs_items or self.has_foreign
+        if self._gains_items:
+            attributes = self._among_items(attributes)
+        self.is_bare = attributes.flavour == "bare"
+        self.default_item = self._item({"bare": "", "manager": DEFAULT_ITEM, "v1": _STATE_ITEM}[attributes.flavour])
+        self._contents = tree.with_attributes(self._contents, attributes)
         for tensor in carried:
             if tensor.key in saved_keys:
                 self._carry(tensor, self._saved[saved_keys[tensor.key]])
             elif tensor.key != tree.proto_key(USUAL_ITEM):  # that one describes an earlier checkpoint
                 # A step that has been through another framework returns to where the placeholder would be.
                 self._carry(tensor, placeholder.STEP if tensor.key == placeholder.STEP.key else None)
+
+    def _item(self, item: str) -> str:
+        return _STATE_ITEM if self._gains_items and item in ("", DEFAULT_ITEM) else item
+
+    def _among_items(self, attributes: Attributes) -> Attributes:
+        return replace(
+            attributes,
+            flavour="manager" if attributes.flavour == "bare" else attributes.flavour,
+            handlers={self._item(item): handler for item, handler in attributes.handlers.items()},
+            trees={self._item(item): notes for item, notes in attributes.trees.items()},
+            constants=tuple(replace(constant, item=self._item(constant.item)) for constant in attributes.constants),
+        )
 
     def _carry(self, tensor: Tensor, saved: Tensor | None) -> None:
         if saved and saved.dtype == "file":
@@ -65,22 +81,22 @@ class Leaves:
 
     def add(self, item: str, path: Path, dtype: str, shape: tuple[int, ...], like: str | None = None) -> str:
         """Returns the key. A leaf keeps what the origin says of it; a new one has the type of the leaf `like`."""
-        tensor = tree.leaf(item or self.default_item, path, dtype, shape)
+        tensor = tree.leaf(self._item(item), path, dtype, shape)
         same = self._saved.get(tree.leaf(item, path, dtype, shape).key)
         model = same or self._saved.get(like or "")
         if leaf := model and restored(Leaf, model.details):
             leaf = leaf if same else Leaf(item, path, leaf.value_type)
-            tensor = replace(tensor, details=stored(replace(leaf, item=item or self.default_item, path=path)))
+            tensor = replace(tensor, details=stored(replace(leaf, item=self._item(item), path=path)))
         self._tensors.append(tensor)
         return tensor.key
 
     def forget_slots(self, variables: Iterable[Variable]) -> None:
         """Remove the empty `slot` of variables that are about to be written anew, or left out."""
-        places = [(each.layer.item, (*each.layer.path, each.name, SLOT)) for each in variables]
+        places = [(self._item(each.layer.item), (*each.layer.path, each.name, SLOT)) for each in variables]
         self._contents = tree.without_empty_leaves(self._contents, places)
 
     def add_empty(self, item: str, path: Path) -> None:
-        self._empty.append((item, path))
+        self._empty.append((self._item(item), path))
 
     def contents(self) -> Contents:
         return tree.with_empty_leaves(replace(self._contents, tensors=tuple(self._tensors)), self._empty)

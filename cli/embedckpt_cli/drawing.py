@@ -54,10 +54,10 @@ def room(taken: int) -> int:
     return max(shutil.get_terminal_size((100, 24)).columns - taken, 8)
 
 
-def grouped(counts: Sequence[int], most: int) -> list[int]:
-    """The counts, with equally many neighbours added up so that at most `most` are left."""
+def peaks(counts: Sequence[int], most: int) -> list[int]:
+    """The greatest of each run of equally many counts, so that at most `most` are left."""
     size = math.ceil(len(counts) / most) or 1
-    return [sum(counts[start : start + size]) for start in range(0, len(counts), size)]
+    return [max(counts[start : start + size]) for start in range(0, len(counts), size)]
 
 
 def ids(first: Sequence[int], count: int) -> str:

@@ -9,12 +9,9 @@ from typing import Literal, TypeAlias
 from embedckpt.analysis.comparison import Comparison, Tolerance, is_number
 from embedckpt.common.dtypes import ENCODED, numpy_dtype
 from embedckpt.common.ranges import intersect
-from embedckpt.conventions.catalog import Part
 from embedckpt.operations.options import Resources
 from embedckpt.operations.pairing import Operand
-from embedckpt.operations.scanning import scan_budget
-from embedckpt.transfer.plan import Plan, make_plan
-from embedckpt.transfer.runner import for_each_window
+from embedckpt.operations.scanning import Visit, run_visits
 
 Status: TypeAlias = Literal["equal", "different", "only_in_a", "only_in_b"]
 
@@ -58,18 +55,18 @@ class Match:
             extent = min(a.shape[0], b.shape[0]) if a.part.table or b.part.table else len(self.ids)
         self._comparison = Comparison(extent, tolerance, numeric=self._numeric)
 
-    def leader(self) -> Operand:
-        """The side whose order and grain are followed: the wider, or else the one that is harder to read."""
+    def visit(self) -> Visit:
+        """Follow the order and the grain of the wider side, or else of the one that is harder to read."""
 
         def claim(operand: Operand) -> tuple[int, ...]:
             part, source = operand.part, operand.source
-            if operand.fill is not None or operand.width > 1:
-                return ()
-            return part.row_bytes, source.catalog.scratch_needed, source.grain(part)
+            return operand.width == 1, part.row_bytes, source.catalog.scratch_needed, source.grain(part)
 
-        return max(self.operands, key=claim)
+        first, *rest = sorted((operand for operand in self.operands if operand.fill is None), key=claim, reverse=True)
+        reads = [(first.source, replace(first.part, ids=self.ids)), *((each.source, each.part) for each in rest)]
+        return Visit(reads, self._add)
 
-    def add(self, ids: range) -> None:
+    def _add(self, ids: range) -> None:
         a, b = self.operands
         self._comparison.add(ids, a.read(ids, "window"), b.read(ids, "other window"))
 
@@ -105,20 +102,7 @@ def _rows_correspond(a: Operand, b: Operand) -> bool:
 
 def compare(matches: Sequence[Match], resources: Resources) -> int:
     """Read and compare all that the matches share, verify both sources, and return the bytes of one side."""
-    budget = scan_budget(resources, windows=2)
-    leaders = [(match.leader(), match) for match in matches if match.ids]
-    by_part = {replace(leader.part, ids=match.ids): (leader.source, match) for leader, match in leaders}
-    sources = list(dict.fromkeys(operand.source for _, match in leaders for operand in match.operands))
-    plans = [make_plan(each, [part for part in by_part if by_part[part][0] is each], budget) for each in sources]
-    plan = Plan(tuple(move for each in plans for move in each.moves), min((each.threads for each in plans), default=1))
-    operands = [operand for move in plan.moves for operand in by_part[move.part][1].operands if operand.fill is None]
-    for source in sources:
-        source.schedule([operand.part for operand in operands if operand.source is source])
-
-    def work(part: Part, ids: range) -> None:
-        by_part[part][1].add(ids)
-
-    for_each_window(plan, work, resources.progress)
-    for source in sources:
+    size = run_visits((match.visit() for match in matches if match.ids), resources)
+    for source in dict.fromkeys(operand.source for match in matches for operand in match.operands):
         source.check()
-    return plan.nbytes
+    return size

@@ -1,10 +1,11 @@
-"""`inspect`: what a checkpoint or a store holds, from its metadata alone."""
+"""`inspect`: what a checkpoint or a store holds. Only its statistics need more than metadata."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from embedckpt.analysis.statistics import TableStats
 from embedckpt.common.errors import quoted
 from embedckpt.conventions.catalog import Holding, Source
 from embedckpt.conventions.native import NATIVE
@@ -14,6 +15,7 @@ from embedckpt.operations.options import Resources, SourceOptions
 from embedckpt.operations.reports import PlacementSummary, SlotSummary, summarise_placement, summarise_slots
 from embedckpt.operations.selection import select_tables
 from embedckpt.operations.sources import open_source
+from embedckpt.operations.stats import table_stats
 from embedckpt.storage.location import PathLike
 from embedckpt.store.source import StoreSource
 
@@ -36,6 +38,8 @@ class InspectedTable:
     missing_shards: tuple[int, ...]
     #: In a store, the checkpoints that its shards were loaded from.
     sources: tuple[str, ...]
+    #: None unless they were asked for and it has rows to read.
+    stats: TableStats | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,16 +76,22 @@ class InspectReport:
 def inspect(
     path: PathLike,
     *,
+    stats: bool = False,
     table_names: Sequence[str] = (),
     table_ids: Sequence[int] = (),
     source_options: SourceOptions | None = None,
     resources: Resources | None = None,
 ) -> InspectReport:
-    """Describe a checkpoint or a store: tables, optimizers, slots, placement, what is loaded, and other tensors."""
-    with open_source(path, "inspect", source_options or SourceOptions(), resources or Resources()) as source:
+    """Describe a checkpoint or a store: tables, optimizers, slots, placement, what is loaded, and other tensors.
+
+    With `stats`, the tables are read, for the range, mean and row norms of each slot and the balance of the shards.
+    """
+    limits = resources or Resources()
+    with open_source(path, "inspect", source_options or SourceOptions(), limits) as source:
         catalog = source.catalog
         numbers = select_tables(catalog.tables, table_names, table_ids, catalog.location)
-        tables = tuple(_table(source, number) for number in numbers)
+        surveyed = table_stats(source, numbers, limits) if stats else {}
+        tables = tuple(_table(source, number, surveyed.get(number)) for number in numbers)
     others = tuple(InspectedTensor(t.key, t.dtype, t.shape, t.nbytes) for t in catalog.others)
     holdings = [catalog.holdings[number] for number in numbers]
     is_in_id_order = catalog.convention == NATIVE and catalog.shard is None and not isinstance(source, StoreSource)
@@ -104,7 +114,7 @@ def inspect(
     )
 
 
-def _table(source: Source, number: int) -> InspectedTable:
+def _table(source: Source, number: int, stats: TableStats | None) -> InspectedTable:
     holding = source.catalog.holdings[number]
     table, size = holding.table, holding.nbytes
     missing: tuple[int, ...] = ()
@@ -127,6 +137,7 @@ def _table(source: Source, number: int) -> InspectedTable:
         loaded=not missing,
         missing_shards=missing,
         sources=sources,
+        stats=stats,
     )
 
 

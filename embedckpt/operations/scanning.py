@@ -1,20 +1,83 @@
-"""What the jobs that only read have in common."""
+"""What the jobs that only read have in common: a plan over several sources, and tables read with all their slots."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
+from embedckpt.common.dtypes import Array
 from embedckpt.common.sizes import MIB
+from embedckpt.conventions.catalog import Holding, Part, Source
 from embedckpt.operations.options import Resources, budget_of
 from embedckpt.store.grid import FILE_SIZE
-from embedckpt.transfer.budget import Budget
+from embedckpt.store.source import StoreSource
+from embedckpt.transfer.plan import Plan, make_plan
+from embedckpt.transfer.runner import for_each_window, read_window
 
 # Besides its windows, a thread holds one file of a store, the formats' buffers and the temporaries of a tile.
 _BESIDE_WINDOWS = FILE_SIZE + 8 * MIB
 
 
-def scan_budget(resources: Resources, windows: int) -> Budget:
-    """The budget of a job whose threads each hold this many windows, and one more while rows are gathered."""
+@dataclass(frozen=True, slots=True)
+class Visit:
+    """Work on each window of one part, which may read the same rows of other parts too."""
+
+    #: What it reads. Windows are cut to suit the first, which has the widest rows.
+    reads: Sequence[tuple[Source, Part]]
+    work: Callable[[range], None]
+
+
+def run_visits(visits: Iterable[Visit], resources: Resources) -> int:
+    """Plan and run the visits. Returns the bytes of their first parts."""
+    by_part = {visit.reads[0][1]: visit for visit in visits}
     budget = budget_of(resources)
-    room = (budget.spare // budget.threads - _BESIDE_WINDOWS) // (windows + 1)
-    return replace(budget, window=min(budget.window, room))
+    # One window more is needed while rows are gathered from a store's segments.
+    windows = 1 + max((len(visit.reads) for visit in by_part.values()), default=0)
+    budget = replace(budget, window=min(budget.window, (budget.spare // budget.threads - _BESIDE_WINDOWS) // windows))
+    leading = _by_source(visit.reads[0] for visit in by_part.values())
+    plans = [make_plan(source, parts, budget) for source, parts in leading.items()]
+    plan = Plan(tuple(move for each in plans for move in each.moves), min((each.threads for each in plans), default=1))
+    for source, parts in _by_source(read for move in plan.moves for read in by_part[move.part].reads).items():
+        source.schedule(parts)
+    for_each_window(plan, lambda part, ids: by_part[part].work(ids), resources.progress)
+    return plan.nbytes
+
+
+def _by_source(reads: Iterable[tuple[Source, Part]]) -> dict[Source, list[Part]]:
+    parts: dict[Source, list[Part]] = {}
+    for source, part in reads:
+        parts.setdefault(source, []).append(part)
+    return parts
+
+
+@dataclass(frozen=True, slots=True)
+class Section:
+    """Rows of a table that can be read together: all of them, or one shard's."""
+
+    source: Source
+    holding: Holding
+
+    def visit(
+        self,
+        take: Callable[[range, Mapping[str, Array]], None],
+        read: Callable[[Source, Part, range, str], Array | None] = read_window,
+    ) -> Visit:
+        """Give `take` each window of all the slots, but for those that `read` cannot give."""
+        parts = [self.holding.part(slot) for slot in self.holding.dtypes]
+
+        def work(ids: range) -> None:
+            windows = {part.name: read(self.source, part, ids, f"slot {number}") for number, part in enumerate(parts)}
+            take(ids, {slot: window for slot, window in windows.items() if window is not None})
+
+        return Visit([(self.source, part) for part in sorted(parts, key=lambda part: -part.row_bytes)], work)
+
+
+def loaded_sections(source: StoreSource, table: int) -> list[Section]:
+    """What a store has of a table: shard by shard if some are missing, or if they do not belong together."""
+    manifest, whole = source.manifest, source.holding(table)
+    if whole.problem is None:
+        return [Section(source, whole)]
+    missing = set(manifest.missing_shards(table))
+    loaded = (shard for shard in manifest.used_shards(table) if shard not in missing)
+    shards = (StoreSource(source.files()[0], manifest, [table], shard) for shard in loaded)
+    return [Section(shard, shard.holding(table)) for shard in shards]

@@ -125,7 +125,7 @@ class ArrayReader:
     def _load(self, file: int, blocks: Rows, cells: NDArray[np.uint8]) -> None:
         """Read and check these blocks of a file, each into its own place in `cells`."""
         data, size = as_bytes(cells), self.grid.block_cells * self.grid.row_bytes
-        source, crcs = self._open(file)
+        source, crcs = open_file(self._folder, self._stored, self._label, file)
         if isinstance(blocks, range):
             source.read_into(blocks.start * size, data[blocks.start * size : blocks.stop * size])
         else:
@@ -147,24 +147,25 @@ class ArrayReader:
                     remedy=REMEDY,
                 )
 
-    def _open(self, file: int) -> tuple[InputFile, list[int]]:
-        """A file, and the CRCs of its blocks."""
-        grid = self.grid
-        source = open_referenced(self._folder / zarr.file_name(grid, file))
-        size = grid.cells * grid.row_bytes + zarr.tail_size(grid)
-        if source.size != size:
-            raise DamagedDataError(
-                f"a file of {quoted(self._label)} has the wrong size",
-                file=source,
-                tensor=self._label,
-                expected=f"{size:,} bytes",
-                found=f"{source.size:,} bytes",
-                remedy=REMEDY,
-            )
-        tail = source.read(size - zarr.tail_size(grid), zarr.tail_size(grid))
-        check_digest(source.location, tail, self._stored.file_digests[file])
-        return source, np.frombuffer(tail, "<u4", grid.blocks).tolist()
-
     @cached_property
     def _zarr(self) -> Any:
         return zarr.open_array(self._folder)
+
+
+def open_file(folder: Location, stored: StoredArray, label: str, file: int) -> tuple[InputFile, list[int]]:
+    """A file of an array, and the CRCs of its blocks."""
+    grid = stored.grid
+    source = open_referenced(folder / zarr.file_name(grid, file))
+    size = grid.cells * grid.row_bytes + zarr.tail_size(grid)
+    if source.size != size:
+        raise DamagedDataError(
+            f"a file of {quoted(label)} has the wrong size",
+            file=source,
+            tensor=label,
+            expected=f"{size:,} bytes",
+            found=f"{source.size:,} bytes",
+            remedy=REMEDY,
+        )
+    tail = source.read(size - zarr.tail_size(grid), zarr.tail_size(grid))
+    check_digest(source.location, tail, stored.file_digests[file])
+    return source, np.frombuffer(tail, "<u4", grid.blocks).tolist()

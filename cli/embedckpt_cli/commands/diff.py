@@ -87,7 +87,7 @@ def _arrays(arrays: Sequence[ArrayDiff], unit: str, pen: drawing.Pen) -> Iterato
             yield f"{indent}{label} {drawing.ids(array.first_ids, array.changed_rows)}"
         if array.strip and unit == "row" and array.a_shape and array.b_shape and sys.stdout.isatty():
             last = f"{min(array.a_shape[0], array.b_shape[0]) - 1:,}"
-            cells = drawing.grouped(array.strip, drawing.room(len(indent) + len(last) + 5))
+            cells = drawing.peaks(array.strip, drawing.room(len(indent) + len(last) + 5))
             yield f"{indent}0 {pen.skyline(cells, 'red')} {last}"
 
 

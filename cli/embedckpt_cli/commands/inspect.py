@@ -9,12 +9,13 @@ import click
 
 import embedckpt
 from embedckpt.common.sizes import format_size
-from embedckpt_cli import options, text
+from embedckpt_cli import drawing, options, stats, text
 from embedckpt_cli.output import Voice
 
 
 @click.command()
 @click.argument("path")
+@click.option("--stats", is_flag=True, help="Read the tables: ranges, row norms and the balance of shards.")
 @options.tables
 @options.source()
 @options.voice
@@ -22,11 +23,11 @@ from embedckpt_cli.output import Voice
 def inspect(voice: Voice, **arguments: Any) -> int:
     """Show what the checkpoint or store at PATH holds.
 
-    Only metadata is read.
+    Only metadata is read, unless --stats is given.
 
     \b
     Examples:
-      embedckpt inspect store
+      embedckpt inspect store --stats
       embedckpt inspect train/ranker --step 1200 --json
     """
     return voice.report(embedckpt.inspect(**arguments), _render)
@@ -67,6 +68,10 @@ def _render(report: embedckpt.InspectReport) -> Iterator[str]:
         yield from text.columns([("key", "dtype", "shape", "size"), *others], right=(3,))
     sources = dict.fromkeys(source for table in report.tables for source in table.sources)
     yield from (f"Loaded from {text.name(source)}" for source in list(sources)[:8])
+    for table in report.tables:
+        if table.stats:
+            yield ""
+            yield from stats.render(table.name, table.stats, drawing.Pen.for_stdout())
     yield from text.assumptions(report.assumptions)
 
 

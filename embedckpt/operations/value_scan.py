@@ -1,0 +1,160 @@
+"""Reading tables and other tensors to the end, whatever damage is met, and judging their values."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from embedckpt.analysis.tally import Tally
+from embedckpt.analysis.tiles import is_float
+from embedckpt.analysis.values import HUGE, Flaw, TableCheck, TensorCheck
+from embedckpt.common.dtypes import Array, numpy_dtype
+from embedckpt.common.errors import DamagedDataError, EmbedckptError, RequestError, quoted
+from embedckpt.conventions.catalog import Part, Source
+from embedckpt.conventions.native import NATIVE, PLAIN
+from embedckpt.layout.optimizers import PARAMETERS
+from embedckpt.operations.findings import Finding, Outcome, damage
+from embedckpt.operations.global_step import global_step
+from embedckpt.operations.options import Resources
+from embedckpt.operations.scanning import Section, Visit, run_visits
+from embedckpt.transfer.runner import read_window
+
+#: A slot as (table, slot), or another tensor as (None, key).
+Name = tuple[str | None, str]
+
+_MESSAGES: dict[Flaw, str] = {
+    "nan": "NaN",
+    "infinity": "infinity",
+    "huge": f"finite values beyond {HUGE:g}",
+    "negative": "negative values in a sum of squares",
+    "negative_variance": "ms is below mg^2, so the next step takes the root of a negative number",
+    "future_step": "last_hit_step is after the global step",
+    "wiped_weights": "non-zero weights over all-zero linears, which the next FTRL step wipes",
+}
+_REMEDIES: dict[Flaw, str] = {
+    "huge": "if padding has leaked into the rows, check the layout that they were converted with",
+    "negative": "check that no two slots have changed places",
+    "negative_variance": "check that ms, mom and mg have not changed places",
+    "future_step": "restore the global step with the table",
+    "wiped_weights": "restore the linears that were trained with these weights",
+}
+_PARTNERS: dict[Flaw, tuple[str, ...]] = {"negative_variance": ("mg",), "wiped_weights": ("accumulators", "linears")}
+
+
+class ValueScan:
+    """`whole` gives the other tensors and the step. It is None if damage hides them.
+
+    The `updated` tables may have been trained beyond that step.
+    """
+
+    def __init__(self, whole: Source | None, sections: Sequence[Section], updated: Collection[str] = ()) -> None:
+        others = whole.catalog.others if whole else ()
+        self._whole = whole
+        self._sections = sections
+        self._others = others
+        self.step: int | None = None
+        with suppress(DamagedDataError):  # it is met again with the other tensors
+            self.step = global_step(whole) if whole else None
+        tables = {section.holding.table.name: section.holding.table for section in sections}
+        self._tables = {
+            name: TableCheck(table, None if name in updated else self.step) for name, table in tables.items()
+        }
+        self._tensors = {t.key: TensorCheck(t.key) for t in others if is_float(numpy_dtype(t.dtype))}
+        #: The arrays that could not be read in full, each with one of the errors.
+        self.failures: dict[Name, EmbedckptError] = {}
+        self.warnings: list[str] = []
+
+    def read(self, source: Source, part: Part, ids: range, role: str = "window") -> Array | None:
+        try:
+            return read_window(source, part, ids, role)
+        except (DamagedDataError, RequestError) as error:
+            self.failures.setdefault((part.table, part.name), error.with_traceback(None))
+            return None
+
+    def visits(self) -> Iterator[Visit]:
+        """One for each section, in their order, and then one for each other tensor."""
+        for section in self._sections:
+            yield section.visit(self._tables[section.holding.table.name].add, self.read)
+        if self._whole:
+            yield from (self.visit(self._whole, Part.of(tensor)) for tensor in self._others)
+
+    def visit(self, source: Source, part: Part) -> Visit:
+        """Read some of a tensor as it is saved."""
+
+        def work(ids: range) -> None:
+            if (window := self.read(source, part, ids)) is not None and part.name in self._tensors:
+                self._tensors[part.name].add(ids, window)
+
+        return Visit([(source, part)], work)
+
+    def run(self, outcome: Outcome, resources: Resources) -> None:
+        """Check a source whose files have been checked, and which hands out no damaged value."""
+        run_visits(self.visits(), resources)
+        if not any(finding.kind == "damage" for finding in outcome.findings):
+            outcome.findings += [damage(error) for error in self.failures.values()]
+        outcome.findings += self.findings((), resources)
+        outcome.warnings += self.warnings
+
+    def findings(self, damaged: Collection[Name], resources: Resources) -> list[Finding]:
+        """Once the visits have run. Damaged arrays are not judged: their values mean nothing."""
+        unsound = {*damaged, *self.failures}
+        sound = self._tables.keys() - {table for table, _ in unsound}
+        doubtful = [(s, self._tables[s.holding.table.name]) for s in self._sections if s.holding.table.name in sound]
+        run_visits((s.visit(check.look_again) for s, check in doubtful if check.needs_second_look), resources)
+        for name, check in self._tables.items():
+            if name in sound:
+                self._judge_blank_linears(check)
+        return [*self._table_findings(unsound), *self._tensor_findings(unsound)]
+
+    def _judge_blank_linears(self, check: TableCheck) -> None:
+        """An FTRL table with no linear at all has either just been initialised, or lost them."""
+        if check.has_linears or not check.unbacked.count or self.step == 0:
+            return
+        origin = self._whole.catalog.origin if self._whole else None
+        is_from_framework = origin and (origin.format == "orbax" or origin.convention not in (NATIVE, PLAIN))
+        if self.step is not None or not is_from_framework:
+            check.flaws[PARAMETERS, "wiped_weights"] = check.unbacked
+        elif (PARAMETERS, "wiped_weights") not in check.flaws:
+            self.warnings.append(
+                f"the linears of table {quoted(check.table.name)} are all zero, and no step is recorded: "
+                "unless it was only just initialised, the next FTRL step wipes its trained weights"
+            )
+
+    def _table_findings(self, unsound: Collection[Name]) -> Iterator[Finding]:
+        holdings = {section.holding.table.name: section.holding for section in self._sections}
+        for name, check in self._tables.items():
+            if check.step is None and "last_hit_step" in holdings[name].dtypes:
+                self.warnings.append(f"no global step is known to check last_hit_step of {quoted(name)} against")
+            for (slot, flaw), ids in _in_order(check.flaws.items()):
+                if not any((name, each) in unsound for each in (slot, *_PARTNERS.get(flaw, ()))):
+                    yield replace(self._finding(flaw, holdings[name].keys.get(slot), ids), table=name, slot=slot)
+
+    def _tensor_findings(self, unsound: Collection[Name]) -> Iterator[Finding]:
+        for tensor in self._others:
+            check = self._tensors.get(tensor.key)
+            if check is None or (None, tensor.key) in unsound:
+                continue
+            for (_, flaw), ids in _in_order(check.flaws.items()):
+                if flaw != "nan" and (tensor.size == 1 or check.could_be_mask):
+                    purpose = "limit" if tensor.size == 1 else "mask"
+                    self.warnings.append(f"{quoted(tensor.key)} holds {_MESSAGES[flaw]}, and is taken for a {purpose}")
+                else:
+                    yield self._finding(flaw, tensor.key, ids)
+
+    def _finding(self, flaw: Flaw, tensor: str | None, ids: Tally) -> Finding:
+        return Finding(
+            kind=flaw,
+            message=_MESSAGES[flaw],
+            file=str(self._whole.catalog.location if self._whole else self._sections[0].source.files()[0]),
+            tensor=tensor,
+            rows=ids.count,
+            first_ids=ids.first,
+            last_id=ids.last,
+            expected=f"at most {self.step}" if flaw == "future_step" else None,
+            remedy=_REMEDIES.get(flaw, "use an earlier checkpoint"),
+        )
+
+
+def _in_order(flaws: Iterable[tuple[tuple[str, Flaw], Tally]]) -> list[tuple[tuple[str, Flaw], Tally]]:
+    return sorted(flaws, key=lambda item: (item[0][0] != PARAMETERS, item[0]))

@@ -1,0 +1,89 @@
+"""`verify`: read everything, and report all the damage and all the bad values in it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from embedckpt.backup.repository import is_repository
+from embedckpt.common.errors import DamagedDataError
+from embedckpt.conventions.checkpoint_source import CheckpointSource
+from embedckpt.operations.boundary import job
+from embedckpt.operations.findings import Finding, Outcome, damage
+from embedckpt.operations.options import Resources, SourceOptions
+from embedckpt.operations.selection import select_tables
+from embedckpt.operations.sources import open_source
+from embedckpt.operations.verify_checkpoint import verify_checkpoint
+from embedckpt.operations.verify_repository import verify_repository
+from embedckpt.operations.verify_store import verify_store
+from embedckpt.storage.location import Location, PathLike
+from embedckpt.store.revisions import is_store
+
+
+@dataclass(frozen=True, slots=True)
+class VerifyReport:
+    """What `verify` found."""
+
+    path: str
+    #: A format, "store" or "repository". None if damage kept it from being opened.
+    format: str | None
+    #: "damaged" if there is any damage, whatever else was found.
+    status: Literal["sound", "bad_values", "damaged"]
+    #: Whether checksums cover every value. None if it could not be opened.
+    checksummed: bool | None
+    tables: tuple[str, ...]
+    other_tensors: int
+    bytes: int
+    findings: tuple[Finding, ...]
+    #: In a repository, the ids of the snapshots that were checked, and of those that damage touches.
+    snapshots: tuple[str, ...]
+    damaged_snapshots: tuple[str, ...]
+    assumptions: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+@job
+def verify(
+    path: PathLike,
+    *,
+    table_names: Sequence[str] = (),
+    table_ids: Sequence[int] = (),
+    source_options: SourceOptions | None = None,
+    resources: Resources | None = None,
+) -> VerifyReport:
+    """Check a checkpoint, a store or a backup repository. Damage is reported, not raised: see `VerifyReport.status`."""
+    location = Location.parse(path)
+    try:
+        found = _verify(location, table_names, table_ids, source_options or SourceOptions(), resources or Resources())
+    except DamagedDataError as error:
+        found = Outcome(str(location), None, checksummed=None, findings=[damage(error)])
+    harm = [finding for finding in found.findings if finding.kind == "damage"]
+    touched = {snapshot for finding in harm for snapshot in finding.snapshots}
+    return VerifyReport(
+        path=found.path,
+        format=found.format,
+        status="damaged" if harm else "bad_values" if found.findings else "sound",
+        checksummed=found.checksummed,
+        tables=tuple(found.tables),
+        other_tensors=found.other_tensors,
+        bytes=found.bytes,
+        findings=tuple(found.findings),
+        snapshots=tuple(found.snapshots),
+        damaged_snapshots=tuple(snapshot for snapshot in found.snapshots if snapshot in touched),
+        assumptions=tuple(dict.fromkeys(found.assumptions)),
+        warnings=tuple(dict.fromkeys(found.warnings)),
+    )
+
+
+def _verify(
+    location: Location, names: Sequence[str], ids: Sequence[int], options: SourceOptions, limits: Resources
+) -> Outcome:
+    if is_repository(location):
+        return verify_repository(location, names, ids, options, limits)
+    if is_store(location) and options.snapshot is None:  # opening anything else with a snapshot is refused
+        return verify_store(location, names, ids, options.step, limits)
+    with open_source(str(location), "verify", options, limits) as source:
+        assert isinstance(source, CheckpointSource)
+        numbers = select_tables(source.catalog.tables, names, ids, source.catalog.location)
+        return verify_checkpoint(source, numbers, (options.layout, options.sharding) != (None, None), limits)

@@ -1,0 +1,186 @@
+"""Verifying a checkpoint: one fast pass over all of it, then a slow one that places any damage."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from embedckpt.analysis.tally import Tally
+from embedckpt.common.errors import DamagedDataError, EmbedckptError, RequestError, listed, quoted
+from embedckpt.common.ranges import as_slice, intersect, positions, split
+from embedckpt.common.sizes import MIB
+from embedckpt.conventions.blueprint import Binding
+from embedckpt.conventions.catalog import Catalog, Holding, Part
+from embedckpt.conventions.checkpoint_source import CheckpointSource, tensor_runs
+from embedckpt.conventions.discovery import AmbiguousSlotsError
+from embedckpt.formats.base import Tensor
+from embedckpt.formats.extents import box_size
+from embedckpt.operations.findings import Finding, Outcome, damage
+from embedckpt.operations.options import Resources
+from embedckpt.operations.scanning import Section, Visit, run_visits
+from embedckpt.operations.value_scan import ValueScan
+from embedckpt.transfer.runner import read_window
+
+
+def verify_checkpoint(
+    source: CheckpointSource, numbers: Sequence[int], is_described: bool, limits: Resources
+) -> Outcome:
+    """`is_described` says that the user gave a layout or a row order. If that does not fit, the request is at fault."""
+    catalog, blueprint = source.catalog, source.blueprint
+    holdings = [catalog.holdings[number] for number in numbers]
+    outcome = _first_outcome(catalog, holdings)
+    sections = [Section(source, h) for h in holdings if _is_readable(source, h, is_described, outcome)]
+    keys = dict.fromkeys(key for holding in holdings for key in holding.keys.values())
+    bindings = [blueprint.tables[section.holding.table.name] for section in sections]
+    users = {key: list[Binding]() for key in keys}
+    for binding in bindings:
+        for key in binding.keys.values():
+            users[key].append(binding)
+    scan = ValueScan(source, sections)
+    run_visits(_with_gaps(source, scan, users), limits)
+
+    suspects = {_key_of(source, *name) for name in scan.failures}
+    late = list(_failed_checks(source))
+    true_keys = {saved: tensor.key for saved, tensor in blueprint.others.items()}
+    suspects |= {true_keys.get(error.tensor, error.tensor) for error in late if error.tensor}
+    placed = [
+        finding
+        for tensor in (*(blueprint.tensors[key] for key in keys), *catalog.others)
+        if tensor.key in suspects
+        for finding in _placed(source, tensor, users.get(tensor.key, []))
+    ]
+    # Damage that a second reading does not meet is damage all the same.
+    unplaced = {(error.file, error.message): error for error in (*scan.failures.values(), *late)}
+    known = {(finding.file, finding.message) for finding in placed}
+    outcome.findings += placed + [damage(error) for place, error in unplaced.items() if place not in known]
+    damaged = [(holding.table.name, slot) for holding in holdings for slot, k in holding.keys.items() if k in suspects]
+    outcome.findings += scan.findings([*damaged, *((None, key) for key in suspects)], limits)
+    outcome.warnings += scan.warnings
+    outcome.bytes = sum(blueprint.tensors[key].nbytes for key in keys) + sum(t.nbytes for t in catalog.others)
+    return outcome
+
+
+def _first_outcome(catalog: Catalog, holdings: Sequence[Holding]) -> Outcome:
+    """What the metadata shows."""
+    outcome = Outcome(str(catalog.location), catalog.format, catalog.checksummed, other_tensors=len(catalog.others))
+    outcome.tables += [holding.table.name for holding in holdings]
+    outcome.assumptions += catalog.assumptions
+    outcome.warnings += catalog.warnings
+    if not catalog.checksummed:
+        outcome.warnings.append(
+            f"this {catalog.format} checkpoint has no checksums for some or all of its values, "
+            "so a changed byte in those cannot be told from a trained one"
+        )
+    if not all(holding.order_known for holding in holdings):
+        outcome.assumptions.append("the partitions may be div or mod, so ids are positions in the order saved")
+    return outcome
+
+
+def _is_readable(source: CheckpointSource, holding: Holding, is_described: bool, outcome: Outcome) -> bool:
+    """Whether its rows can be read by id. What is wrong with its form goes to the outcome."""
+    name, problem = holding.table.name, holding.problem
+    shapes = {source.blueprint.tensors[key].shape for key in holding.keys.values()}
+    absent = [slot for slot in holding.table.slots if slot not in holding.dtypes]
+    if problem and (isinstance(problem, DamagedDataError) or (holding.named and len(shapes) > 1)):
+        outcome.findings.append(damage(problem, name))
+    elif problem and not isinstance(problem, AmbiguousSlotsError):
+        if is_described:
+            raise problem
+        outcome.warnings.append(f"{problem.message}, so the values of {quoted(name)} were not checked")
+    elif problem and not absent:
+        outcome.warnings.append(f"{problem.message}; tensors that may be its slots are checked as other tensors")
+    elif absent:
+        error = DamagedDataError(
+            f"table {quoted(name)} lacks the {holding.table.optimizer} slot {listed(absent)}",
+            file=source.catalog.location,
+            remedy="save the checkpoint again, with every slot",
+        )
+        if len(holding.dtypes) > 1:
+            outcome.findings.append(damage(error, name, absent[0]))
+        else:  # weights alone are what is saved for serving
+            outcome.warnings.append(error.message)
+    return len(shapes) == 1 and isinstance(problem, AmbiguousSlotsError | None)
+
+
+def _key_of(source: CheckpointSource, table: str | None, name: str) -> str:
+    return name if table is None else source.blueprint.tables[table].keys[name]
+
+
+def _with_gaps(source: CheckpointSource, scan: ValueScan, users: dict[str, list[Binding]]) -> Iterator[Visit]:
+    """The scan's visits, and beside each table the rest of its tensors, whose checksums count too."""
+    left = dict(users)
+
+    def gaps(key: str) -> Iterator[Visit]:
+        tensor, start = source.blueprint.tensors[key], 0
+        runs = [rows for binding in left.pop(key) for rows, _ in tensor_runs(binding, binding.ids)]
+        width = tensor.shape[-1] if runs else 1
+        for first, stop in [*sorted((rows.start * width, rows.stop * width) for rows in runs), (tensor.size, 0)]:
+            if first > start:
+                yield scan.visit(source, replace(Part.of(tensor), ids=range(start, first)))
+            start = stop
+
+    for visit in scan.visits():
+        yield visit
+        for key in (_key_of(source, part.table, part.name) for _, part in visit.reads if part.table):
+            yield from gaps(key) if key in left else ()
+    for key in list(left):
+        yield from gaps(key)
+
+
+def _failed_checks(source: CheckpointSource) -> Iterator[DamagedDataError]:
+    """Each call of `check` goes on after the checksum that failed in the last."""
+    seen = set()
+    while True:
+        try:
+            return source.check()
+        except DamagedDataError as error:
+            if str(error) in seen:
+                return
+            seen.add(str(error))
+            yield error
+
+
+def _placed(source: CheckpointSource, tensor: Tensor, users: Sequence[Binding]) -> Iterator[Finding]:
+    """Read a tensor slice by slice, since each has its own checksum, and name the ids in those that fail."""
+    for span in _spans(tensor):
+        for error in {str(error): error for error in _errors_in(source, tensor, span)}.values():
+            touched = [(binding, _ids_in(binding, span, tensor.shape[-1])) for binding in users]
+            named = [
+                damage(error, binding.table.name, slot, tensor.key, ids)
+                for binding, ids in touched
+                for slot, key in binding.keys.items()
+                if key == tensor.key and ids.count
+            ]
+            yield from named or [damage(error, tensor=tensor.key)]
+
+
+def _spans(tensor: Tensor) -> list[range]:
+    """The elements of each band of slices, or all of them if the slices form no bands."""
+    if tensor.encoded_size is None and tensor.shape and tensor.size:
+        width = tensor.size // tensor.shape[0]
+        bands = [range(start * width, stop * width) for start, stop in sorted({box[0] for box in tensor.slices})]
+        if [0, *(band.stop for band in bands)] == [*(band.start for band in bands), tensor.size]:
+            return bands
+    return [range(tensor.size)]
+
+
+def _errors_in(source: CheckpointSource, tensor: Tensor, elements: range) -> Iterator[EmbedckptError]:
+    part = Part.of(tensor)
+    for ids in split(elements, max(MIB // part.row_bytes, 1)):
+        try:
+            read_window(source, part, ids)
+        except DamagedDataError as error:
+            yield error
+        except RequestError as error:
+            if not 0 < sum(map(box_size, tensor.slices)) < tensor.size:
+                raise
+            yield error  # some of its slices are missing
+    yield from _failed_checks(source)
+
+
+def _ids_in(binding: Binding, elements: range, width: int) -> Tally:
+    """The ids that a table keeps in these elements of its tensors."""
+    ids, span = Tally(), range(elements.start // width, elements.stop // width)
+    for rows, where in tensor_runs(binding, binding.ids):
+        ids.add(binding.ids[as_slice(where)][as_slice(positions(intersect(rows, span), rows))])
+    return ids

@@ -1,0 +1,123 @@
+"""Verifying a backup repository: each file once, however many snapshots share it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from embedckpt.backup.chains import VALUES, LayerKey, key_of
+from embedckpt.backup.records import Entry, Piece
+from embedckpt.backup.repository import REMEDY, Repository
+from embedckpt.backup.snapshots import Shelf, Snapshot
+from embedckpt.backup.source import open_snapshot
+from embedckpt.common.errors import DamagedDataError, RequestError
+from embedckpt.operations.audit import Subject, audit, finding_of, raise_if_collected
+from embedckpt.operations.findings import Finding, Outcome, damage
+from embedckpt.operations.options import Resources, SourceOptions
+from embedckpt.operations.scanning import Section
+from embedckpt.operations.selection import select_tables
+from embedckpt.operations.sources import hints_of
+from embedckpt.operations.value_scan import ValueScan
+from embedckpt.storage.location import Location
+from embedckpt.store.inventory import Item
+from embedckpt.store.tables import Layer
+
+REPOSITORY = "repository"
+
+
+def verify_repository(
+    location: Location, table_names: Sequence[str], table_ids: Sequence[int], options: SourceOptions, limits: Resources
+) -> Outcome:
+    """Check the files of every snapshot, or of the one that `options` choose, and the values of the newest."""
+    repository, shelf = Repository(location), Shelf(location)
+    with repository.reading("verify") as manifest:
+        groups = [series.snapshots for series in manifest.series if series.snapshots]
+        if options.snapshot is not None or options.step is not None:
+            groups = [(repository.choose(manifest, None, options.snapshot, options.step),)]
+        entries = [entry for group in groups for entry in group]
+        outcome = Outcome(str(location), REPOSITORY, snapshots=[entry.id for entry in entries])
+        subjects, outcome.findings = _contents(shelf, entries)
+        if faults := audit(subjects, limits):
+            raise_if_collected(faults, repository.head().references())
+        outcome.findings += [_in_repository(finding_of(*each)) for each in faults]
+        outcome.bytes = sum(subject.nbytes for subject in subjects)
+        refusals = []
+        for group in groups:
+            try:
+                _check_values(shelf.open(group[-1]), table_names, table_ids, options, outcome, limits)
+            except DamagedDataError as error:
+                if not any(group[-1].id in finding.snapshots for finding in outcome.findings):
+                    outcome.findings.append(replace(damage(error), snapshots=(group[-1].id,)))
+            except RequestError as error:
+                refusals.append(error)  # the tables that were chosen may be those of another series
+        if refusals and len(refusals) == len(groups):
+            raise refusals[0]
+        outcome.warnings += [f"the values of one series were not checked: {error.message}" for error in refusals]
+    return outcome
+
+
+def _contents(shelf: Shelf, entries: Sequence[Entry]) -> tuple[list[Subject], list[Finding]]:
+    """The arrays that these snapshots need, and the damage to the indexes that lead to them."""
+    layers: dict[LayerKey, tuple[Layer, Piece, range | None, list[str]]] = {}
+    broken: dict[Finding, dict[str, None]] = {}
+    for entry in entries:
+        try:
+            snapshot = shelf.open(entry)
+        except DamagedDataError as error:
+            broken.setdefault(damage(error), {})[entry.id] = None
+            continue
+        for piece, places in snapshot.pieces.items():
+            for place in places:
+                try:
+                    layer = shelf.layer(*place)
+                except DamagedDataError as error:
+                    broken.setdefault(damage(error), {})[entry.id] = None
+                else:
+                    layers.setdefault(key_of(layer), (layer, piece, _ids_of(snapshot, piece), []))[-1].append(entry.id)
+    subjects = [subject for each in layers.values() for subject in _subjects(*each)]
+    return subjects, [replace(finding, snapshots=tuple(ids)) for finding, ids in broken.items()]
+
+
+def _ids_of(snapshot: Snapshot, piece: Piece) -> range | None:
+    if piece.kind != "slot":
+        return None
+    form = snapshot.form.checkpoint
+    return form.blueprint.tables[piece.table or ""].ids if form else range(piece.rows)
+
+
+def _subjects(layer: Layer, piece: Piece, ids: range | None, snapshots: list[str]) -> Iterator[Subject]:
+    slot = piece.name if piece.kind == "slot" else None
+    values = Item(layer.folder, layer.stored.slots[VALUES], piece.label, None)
+    if layer.stored.ids is None:
+        yield Subject(values, piece.table, slot, ids, snapshots)
+        return
+    listed = replace(values, array=layer.stored.ids)
+    # A patch lists rows of its piece, and those are ids unless the piece is one shard.
+    yield Subject(values, piece.table, slot, listed if ids == range(piece.rows) else None, snapshots)
+    yield Subject(listed, piece.table, slot, None, snapshots)
+
+
+def _in_repository(finding: Finding) -> Finding:
+    return replace(finding, message=finding.message.replace("of the store", "of the repository"), remedy=REMEDY)
+
+
+def _check_values(
+    snapshot: Snapshot,
+    table_names: Sequence[str],
+    table_ids: Sequence[int],
+    options: SourceOptions,
+    outcome: Outcome,
+    limits: Resources,
+) -> None:
+    source = open_snapshot(snapshot, hints_of(options))
+    catalog, own = source.catalog, (snapshot.entry.id,)
+    holdings = [catalog.holdings[n] for n in select_tables(catalog.tables, table_names, table_ids, catalog.location)]
+    outcome.tables += [holding.table.name for holding in holdings if holding.table.name not in outcome.tables]
+    outcome.other_tensors += len(catalog.others)
+    outcome.warnings += [holding.problem.message for holding in holdings if holding.problem]
+    sections = [Section(source, holding) for holding in holdings if not holding.problem]
+    # The snapshot of a store does not say which of its tables were updated since their load.
+    updated = {holding.table.name for holding in holdings} if snapshot.form.store else set()
+    known = len(outcome.findings)
+    ValueScan(source, sections, updated).run(outcome, limits)
+    outcome.findings[known:] = [replace(finding, snapshots=own) for finding in outcome.findings[known:]]

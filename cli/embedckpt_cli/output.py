@@ -7,8 +7,8 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 import click
@@ -40,9 +40,11 @@ class Voice:
 
     as_json: bool
     quiet: bool
+    _bar: ExitStack = field(default_factory=ExitStack)
 
     def report(self, report: R, render: Callable[[R], Iterable[str]], exit_code: int = 0) -> int:
         """Print a result, and return the exit code. With `--quiet`, success prints nothing but the JSON."""
+        self._bar.close()  # or the result would start on the bar's line
         is_silent = self.quiet and not exit_code
         for warning in () if is_silent else report.warnings:
             _tell(f"warning: {warning}")
@@ -62,7 +64,9 @@ class Voice:
         from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
         columns = BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn(), TimeRemainingColumn()
-        with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        with self._bar:
+            bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+            self._bar.enter_context(bar)
             task = bar.add_task("", total=None, visible=False)
             yield lambda done, total: bar.update(task, completed=done, total=total, visible=True)
 

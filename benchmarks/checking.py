@@ -29,7 +29,8 @@ def run(bench: Bench) -> None:
         bench.compare("Checking TensorFlow checkpoints", [limit, *jobs])
         remove(other)
 
-        bench.run(bench.embedckpt("convert", source, store, "--to", "store", "--sharding", "mod", "--num-shards", 16))
+        placement = "--source-table", inputs.TABLE, "--sharding", "mod", "--num-shards", 16
+        bench.run(bench.embedckpt("convert", source, store, "--to", "store", *placement))
         jobs = [
             Job("`diff` against the checkpoint", bench.embedckpt("diff", source, store)),
             Job("`verify`", bench.embedckpt("verify", store)),

@@ -14,6 +14,7 @@ from embedckpt.edits.edit import Edit, NewRows
 from embedckpt.edits.rows import Afford, Rows, rows_for
 from embedckpt.edits.slots import (
     ACCUMULATORS,
+    DERIVED_WITH,
     FTRL,
     LINEARS,
     Recipe,
@@ -24,6 +25,7 @@ from embedckpt.edits.slots import (
     with_optimizer,
 )
 from embedckpt.layout.optimizers import PARAMETERS
+from embedckpt.layout.table import Table
 from embedckpt.optimizers.settings import Settings
 
 # Checkpoints record hyperparameters as float32.
@@ -47,6 +49,12 @@ class Change:
         """The slots of the source that a slot is made from."""
         slots = (PARAMETERS, ACCUMULATORS) if self.recipes[slot].action == "derived" else (slot,)
         return [source for each in slots if (source := self.recipes[each].source)]
+
+    def contradicted(self, table: Table) -> list[str]:
+        """The settings that linears are derived with, and that `table` has otherwise."""
+        used, stated = self.settings.values if self.settings else {}, table.hyperparameters
+        names = (name for name in DERIVED_WITH if name in used and name in stated)
+        return [name for name in names if not math.isclose(used[name], stated[name], rel_tol=_SAME_SETTING)]
 
     @property
     def novelty(self) -> tuple[object, ...]:

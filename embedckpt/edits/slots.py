@@ -17,6 +17,8 @@ from embedckpt.optimizers.settings import NOT_APPLIED, Settings, resolve_setting
 
 FTRL, LINEARS, ACCUMULATORS, RATE = "ftrl", "linears", "accumulators", "learning_rate"
 
+DERIVED_WITH = (RATE, "l1", "l2", "beta", "learning_rate_power", MULTIPLY_LINEAR)
+
 #: Each set is one quantity, as (optimizer, slot). A name proves nothing: Adam's `momenta` are not Momentum's.
 _SAME_MEANING = (
     # The sum of squared gradients.
@@ -139,7 +141,7 @@ def slot_notes(old: Table, recipes: Mapping[str, Recipe], settings: Settings | N
             if slot == LINEARS and MULTIPLY_LINEAR not in old.hyperparameters:
                 notes.append(f"{table}: false is assumed for the source's {MULTIPLY_LINEAR}; see old_hyperparameters")
     if settings:
-        used = ", ".join(f"{name} = {settings[name]:g}" for name in (RATE, "l1", "l2", "beta", "learning_rate_power"))
-        assumed = [name for name in settings.assumed if name != "allow_zero_accumulator"]
+        used = ", ".join(f"{name} = {settings[name]:g}" for name in DERIVED_WITH if name != MULTIPLY_LINEAR)
+        assumed = [name for name in settings.assumed if name in DERIVED_WITH]
         notes.append(f"{table}: linears are derived for {used}" + f" (assumed: {listed(assumed)})" * bool(assumed))
     return tuple(notes)

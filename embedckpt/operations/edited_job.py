@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from embedckpt.common.dtypes import Array
-from embedckpt.common.errors import RequestError
+from embedckpt.common.errors import RequestError, listed, quoted
 from embedckpt.conventions.catalog import Catalog, Holding, Part, Source, Target
 from embedckpt.conventions.request import Design
 from embedckpt.edits.source import EditedSource
@@ -61,8 +61,15 @@ class EditedJob:
         rewritten = {fate.key for fate in report.tensors if fate.action == "rewritten"}
         if self.origin and self.original.origin and cargo.others:
             rewritten |= {*self.original.origin.descriptive, *self.origin.generated}
+        contradictions = (
+            f"the linears of table {quoted(table.name)} are derived for another {listed(names)} than the output's "
+            "layout has, so FTRL will move its weights; put the layout's values in the edit's hyperparameters"
+            for table in cargo.tables
+            if table.name in tables and (names := tables[table.name].change.contradicted(table))
+        )
         return replace(
             report,
+            warnings=(*report.warnings, *contradictions),
             commit=report.commit or (None if report.format == "store" else self.original.commit),
             tensors=fates(self.original, cargo, rewritten),
             scratch_bytes=report.scratch_bytes + scratch_needed(tables, [move.part for move in plan.moves]),

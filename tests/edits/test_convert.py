@@ -134,6 +134,22 @@ def test_a_layout_describes_the_edited_tables(cli, tmp_path):
     assert "another shape" in cli("convert", FOUR.path, "again", *options, code=2).err
 
 
+def test_a_layout_that_contradicts_derived_linears_is_warned_of(cli, small, tmp_path):
+    edits = write_edits(tmp_path, item={"optimizer": "ftrl", "hyperparameters": {"lr": 0.1}})
+    Path("l.toml").write_text('[tables.item]\nrows = 4\ndim = 2\noptimizer = "ftrl"\nhparams = { lr = 0.1, l1 = 1 }')
+    assert 'another "l1" than' in cli("convert", small, "out.npz", "--edits", edits, "--layout", "l.toml").err
+
+
+def test_a_keras_optimizer_never_finds_the_slots_of_another(cli, tmp_path):
+    case = Case("tf2-legacy-slots")
+    key = case.facts["tables"]["user"]["keys"]["parameters"]
+    (table,) = (h.table for h in described(case.path).catalog.holdings if h.keys["parameters"] == key)
+    edits = write_edits(tmp_path, **{table.name: {"optimizer": "rmsprop"}})
+    assert "--like" in cli("convert", case.path, "out", "--edits", edits, "--source-table", key).err
+    assert not any(".OPTIMIZER_SLOT" in key for key in described("out").blueprint.tables[table.name].keys.values())
+    assert_same_bits({"ms": arrays_of("out")[f"{table.name}/ms"]}, {"ms": case.expected["user/ms"]})
+
+
 def test_like_describes_the_edited_tables(cli, tmp_path):
     tables = {"user": {"rows": 300, "new_rows": "mean", "optimizer": "adagrad", "rename": "member"}}
     expected = expected_after(STACKED.expected, **tables)

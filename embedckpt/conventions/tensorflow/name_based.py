@@ -112,12 +112,12 @@ def design(request: Request) -> Design:
             )
         bindings.append(Binding(table, keys, rows, order_known=holding.order_known, lineage=holding.lineage))
         for slot, dtype in holding.dtypes.items():
-            saved = (
-                origin.tensors.get(before.keys.get(slot, "")) if origin and before and not request.placement else None
-            )
+            saved = origin.tensors.get(before.keys.get(slot, "")) if origin and before else None
             shape = (table.rows, table.dim)
-            slices = saved.slices if saved and saved.shape == shape else partition_slices(*shape, rows.shards)
-            tensors.append(Tensor(keys[slot], dtype, shape, slices))
+            is_cut_as_before = saved and saved.shape == shape and not request.placement
+            slices = saved.slices if saved and is_cut_as_before else partition_slices(*shape, rows.shards)
+            details = saved.details if saved and saved.key == keys[slot] else {}
+            tensors.append(Tensor(keys[slot], dtype, shape, slices, details=details))
         if before is None:
             assumptions.append(f"table {quoted(table.name)} is written as the variables {listed(keys.values())}")
     tensors += request.carried()

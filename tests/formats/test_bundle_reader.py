@@ -12,9 +12,10 @@ from embedckpt.common.checksums import CRC32C
 from embedckpt.common.dtypes import numpy_dtype
 from embedckpt.common.errors import ConflictError, DamagedDataError, EmbedckptError, RequestError
 from embedckpt.formats.base import Tensor, read_whole
-from embedckpt.formats.bundle.index import Block, Stored, build_index
+from embedckpt.formats.bundle.index import build_index
 from embedckpt.formats.bundle.schema import Entry, Header
 from embedckpt.formats.bundle.slices import slice_key
+from embedckpt.formats.bundle.stored import Block, Stored
 from embedckpt.formats.bundle.table import MAGIC, build_table, read_table
 from embedckpt.formats.coding import mask, varint
 from embedckpt.formats.strings import encode_strings, seal

@@ -10,6 +10,7 @@ import pytest
 import tomli_w
 
 import embedckpt
+from embedckpt.formats.bundle.table import read_table
 from tests.checkpoints import COMMAND, FOUR, PLAIN_CASES, Case, assert_same_bits, files_below, tables_in
 from tests.formats import bundles
 
@@ -329,3 +330,16 @@ def test_the_record_of_a_checkpoint_does_not_grow_with_its_partitions(cli):
     assert np.load("out.npz")["__embedckpt__"].size < 4000
     cli("convert", "out.npz", "back", "--to", "tf")
     assert bundle("back") == bundle("many")
+
+
+def test_slots_that_an_estimator_saves_under_a_key_per_partition(cli):
+    case = Case("tf1-scoped-slots")
+    cli("configure", "store", "--from", case.folder)
+    cli("load", "store", case.folder, "--source-sharding", "div")
+    cli("retrieve", "store", "all.npz")
+    assert_same_bits(tables_in("all.npz"), case.expected)
+    cli("retrieve", "store", "back")
+    assert bundle("back") == bundle(case.folder)
+    keys = [key for key, _ in read_table(Path("back/model.index").read_bytes())]
+    assert keys == [key for key, _ in read_table((case.folder / "model.index").read_bytes())]
+    assert {b"dnn/t/t_9/Ftrl_1", b"dnn/t/_11/Ftrl"} < set(keys)

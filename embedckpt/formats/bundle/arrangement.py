@@ -9,9 +9,10 @@ from embedckpt.common.dtypes import ENCODED, numpy_dtype
 from embedckpt.common.errors import RequestError, quoted
 from embedckpt.common.sizes import MIB
 from embedckpt.formats.base import MAX_RANK, Box, Contents, Tensor
-from embedckpt.formats.bundle.index import SLICE_SIZES, Block, Stored, full_box, key_bytes
+from embedckpt.formats.bundle.index import SLICE_SIZES, full_box, key_bytes
 from embedckpt.formats.bundle.schema import DTYPE_NUMBERS
 from embedckpt.formats.bundle.slices import describe_gaps, find_gaps
+from embedckpt.formats.bundle.stored import Block, Stored
 from embedckpt.formats.extents import box_size
 
 #: A data file grows past this only to hold one block, or to keep the files few.

@@ -12,7 +12,8 @@ from embedckpt.common.checksums import CRC32C
 from embedckpt.common.errors import DamagedDataError, quoted
 from embedckpt.common.sizes import KIB
 from embedckpt.formats.base import Box, Tensor
-from embedckpt.formats.bundle.index import REMEDY, Block
+from embedckpt.formats.bundle.index import REMEDY
+from embedckpt.formats.bundle.stored import Block
 from embedckpt.formats.coding import MAX_VARINT_SIZE, take_varint, take_varints
 from embedckpt.formats.extents import box_size, crc_of
 from embedckpt.formats.strings import SEAL_SIZE, ByteOrder, crc_of_lengths, seal

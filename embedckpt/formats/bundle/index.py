@@ -1,4 +1,4 @@
-"""What an `.index` file says: each tensor, and where its blocks lie in the data files."""
+"""Parsing and building an `.index` file."""
 
 from __future__ import annotations
 
@@ -6,15 +6,17 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from google.protobuf.message import DecodeError
 
 from embedckpt.common.dtypes import ENCODED, numpy_dtype
 from embedckpt.common.errors import DamagedDataError, RequestError, quoted
 from embedckpt.formats.base import MAX_RANK, Box, Tensor
+from embedckpt.formats.bundle.scattered import gather, scatter
 from embedckpt.formats.bundle.schema import DTYPE_NAMES, DTYPE_NUMBERS, VERSION, Entry, Header
 from embedckpt.formats.bundle.slices import WHOLE_AXIS, find_gaps, slice_key
+from embedckpt.formats.bundle.stored import Block, Stored
 from embedckpt.formats.bundle.table import build_table, read_table
 from embedckpt.formats.coding import mask, unmask
 from embedckpt.formats.extents import describe_box
@@ -25,26 +27,6 @@ REMEDY = "copy the checkpoint again, with the index and data files of one step, 
 SLICE_SIZES = "slice_sizes"
 
 _MAX_ELEMENTS = (1 << 63) - 1
-
-
-class Block(NamedTuple):
-    """The stored bytes of a whole tensor, or of one slice."""
-
-    box: Box
-    shard: int
-    offset: int
-    size: int
-    crc: int
-
-
-class Stored(NamedTuple):
-    tensor: Tensor
-    #: Sorted by box.
-    blocks: Sequence[Block]
-    #: Parts of the tensor that no listed slice covers.
-    gaps: Sequence[Box] = ()
-    #: Slices that are listed, and have no entry.
-    lost: Sequence[Box] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +59,7 @@ def parse_index(data: bytes, file: object) -> Index:
                 tensors[key] = parser.tensor(key, Entry.FromString(value))
             else:  # slices sort before every name
                 parser.slice_entries[raw_key] = value
-        return Index(header.num_shards, header.endianness == 1, tensors, len(parser.slice_entries))
+        return Index(header.num_shards, header.endianness == 1, gather(tensors), len(parser.slice_entries))
 
 
 def shard_count(data: bytes, file: object) -> int:
@@ -185,13 +167,14 @@ def build_index(shards: int, tensors: Iterable[Stored]) -> bytes:
     header = Header(num_shards=shards, version={"producer": VERSION})
     entries = [(b"", header.SerializeToString())]
     for stored in tensors:
-        entries += _entries(stored.tensor, stored.blocks)
+        for key, blocks in scatter(stored):
+            entries += _entries(key, stored.tensor, blocks)
     return build_table(sorted(entries))
 
 
-def _entries(tensor: Tensor, blocks: Sequence[Block]) -> Iterator[tuple[bytes, bytes]]:
-    name = key_bytes(tensor.key)
-    if len(blocks) == 1:
+def _entries(key: str, tensor: Tensor, blocks: Sequence[Block]) -> Iterator[tuple[bytes, bytes]]:
+    name = key_bytes(key)
+    if blocks[0].box == full_box(tensor.shape):
         yield name, _block_entry(tensor.dtype, blocks[0])
         return
     whole = _entry(tensor.dtype, full_box(tensor.shape))

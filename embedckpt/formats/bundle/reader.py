@@ -10,10 +10,11 @@ from embedckpt.common.dtypes import Array
 from embedckpt.common.errors import DamagedDataError, RequestError, quoted
 from embedckpt.formats.base import MAX_HEADER_SIZE, Contents, Tensor
 from embedckpt.formats.bundle.framing import Resealed, damaged, encoded_crc, flat_boxes
-from embedckpt.formats.bundle.index import REMEDY, Block, Stored, parse_index
+from embedckpt.formats.bundle.index import REMEDY, parse_index
 from embedckpt.formats.bundle.prefix import Prefix
 from embedckpt.formats.bundle.side_file import read_annotation
 from embedckpt.formats.bundle.slices import describe_gaps
+from embedckpt.formats.bundle.stored import Block, Stored
 from embedckpt.formats.extents import Extent, ExtentReader, Tiling, cut_short
 from embedckpt.storage.files import InputFile, Readable
 from embedckpt.storage.location import Location

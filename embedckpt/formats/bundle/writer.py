@@ -14,10 +14,11 @@ from embedckpt.formats.base import MAX_HEADER_SIZE, Contents
 from embedckpt.formats.bundle import installing
 from embedckpt.formats.bundle.arrangement import arrange, choose_prefix
 from embedckpt.formats.bundle.framing import encoded_crc, flat_boxes
-from embedckpt.formats.bundle.index import Stored, build_index
+from embedckpt.formats.bundle.index import build_index
 from embedckpt.formats.bundle.prefix import Prefix
 from embedckpt.formats.bundle.side_file import encode_annotation
 from embedckpt.formats.bundle.state import STATE_NAME, state_with
+from embedckpt.formats.bundle.stored import Stored
 from embedckpt.formats.extents import Extent, ExtentWriter, Tiling, Writable
 from embedckpt.storage import publish
 from embedckpt.storage.files import InputFile, OutputFile, write_file

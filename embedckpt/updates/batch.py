@@ -51,7 +51,11 @@ class Batch:
                     file=self.location,
                     remedy="run this again once its writer has finished",
                 )
-            yield self.form.decode(file, limits)
+            try:
+                yield self.form.decode(file, limits)
+            except RequestError:
+                file.reader.check()  # a bad value that was streamed may be damage
+                raise
 
 
 def describe_batch(

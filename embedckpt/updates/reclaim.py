@@ -113,14 +113,14 @@ def _showing(reader: TableReader) -> list[Layer]:
 def fold(draft: Draft, table: int, limits: Limits) -> None:
     """Write the current rows of a fully loaded table as one segment. Mixed shards stay apart, and so stay mixed."""
     reader = draft.table(table)
-    bases = _showing(reader)
+    bases, old = _showing(reader), {layer.segment.name for layer in reader.layers}
     if is_mixed(reader):
+        old = {layer.segment.name for layer in (*bases, *patches_of(reader))}  # a shard with no ids stays loaded
         new = [_rewritten(draft, table, base.segment, reader.lineage(base), limits) for base in bases]
     else:
         latest = max(reversed(bases), key=lambda base: base.segment.source.path is not None).segment
         state = next(filter(None, map(reader.lineage, bases)), None)
         new = [_rewritten(draft, table, replace(latest, shard=None), state, limits)]
-    old = {layer.segment.name for layer in reader.layers}
     draft.change(lambda manifest: manifest.replacing(table, old, new))
 
 

@@ -60,6 +60,12 @@ def test_a_sparse_mean_divides_each_row_by_its_own_count(cli, call, store, name)
     assert_same_bits(store.retrieved(), store.model)
 
 
+def test_a_repeated_id_is_summed_and_counts_once(call, store):
+    call("apply", store.save(row_ids=[3, 3], gradients=[[1.0], [2.0]]), "--local-step", 0)
+    call("take", "--num-required", 1, "--output", "out.npz")
+    assert np.load("out.npz")["gradients"].tolist() == [[3]]
+
+
 def test_take_and_update_are_one_commit(call, store):
     call("apply", rows(store, {1: 4}), "--local-step", 0)
     call("apply", store.dense(np.full((6, 1), 2, np.float16)), "--local-step", 0)

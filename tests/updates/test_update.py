@@ -108,10 +108,11 @@ def test_what_a_table_needs(cli, tmp_path):
     assert "not a batch" in cli("update", store.path, tmp_path / "layout.toml", code=2).err
 
 
+@pytest.mark.parametrize("factor", [2, np.nan])
 @pytest.mark.parametrize("ids", [[1, 2], [2, 1]])
-def test_a_damaged_batch(cli, store, ids):
+def test_a_damaged_batch(cli, store, ids, factor):
     batch = store.save(row_ids=ids, gradients=ONES)
-    batch.write_bytes(batch.read_bytes().replace(ONES.tobytes(), (2 * ONES).tobytes()))
+    batch.write_bytes(batch.read_bytes().replace(ONES.tobytes(), (factor * ONES).tobytes()))
     cli("update", store.path, batch, code=3)
     assert_same_bits(store.retrieved(), store.model)
 

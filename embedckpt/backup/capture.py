@@ -137,7 +137,8 @@ def capture_checkpoint(source: CheckpointSource, given: Location, hints: Hints) 
     reader = source.reader
     package = package_of(reader, given)
     watched, kept = Pinned(package.written), Pinned(package.kept)
-    blueprint = replace(_understood(source), contents=reader.contents, aliases={})
+    contents = replace(source.blueprint.contents, annotation=reader.contents.annotation)
+    blueprint = replace(_understood(source), contents=contents, aliases={})
     holes, written = holes_of(reader), set(package.written)
     files = [
         (KeptFile(relative(file.location, package.root), file.size, holes.get(file.location, {})), file)

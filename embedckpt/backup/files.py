@@ -45,7 +45,8 @@ def package_of(reader: Reader, given: Location) -> Package:
     model = location.parent.parent
     if location.name == location.parent.name == VARIABLES and any((model / n).is_file() for n in _SAVED_MODEL_NAMES):
         return Package("saved_model", model, (model,), own)
-    return Package("tensors", location.parent, (location.parent / f"{location.name}{GRAPH_SUFFIX}",), own)
+    graph = location.parent / f"{location.name}{GRAPH_SUFFIX}"
+    return Package("tensors", location.parent, () if graph.is_folder() else (graph,), own)
 
 
 def _leaves(location: Location) -> Iterator[Location]:

@@ -1,0 +1,114 @@
+"""Jobs that meet: writers, readers beside writers, and sources that change while they are read."""
+
+import os
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+
+import embedckpt
+from embedckpt.backup.repository import Repository
+from embedckpt.storage.location import Location
+from embedckpt.store import leases
+from embedckpt.store.leases import Claim
+from tests.backup.helpers import Model, ids_in, litter, restored
+from tests.checkpoints import Case, assert_same_bits
+
+pytestmark = pytest.mark.usefixtures("cli")
+
+
+def meanwhile(action):
+    """Resources with which a job does `action` once, after its first window."""
+    pending = [action]
+
+    def progress(done, total):
+        if pending:
+            thread = threading.Thread(target=pending.pop())
+            thread.start()
+            thread.join()
+
+    return embedckpt.Resources(threads=1, progress=progress)
+
+
+def holding(series):
+    return Repository(Location("repo")).writing("backup create", Claim((), series=(series,)))
+
+
+def test_a_writer_of_the_same_series_is_named(cli):
+    (model := Model()).snapshot()
+    with holding("default"):
+        for command in (["create", "repo", model.save()], ["prune", "repo", "--keep-last", 1]):
+            assert f"`backup create`, process {os.getpid()}" in cli("backup", *command, code=4).err
+        cli("backup", "create", "repo", model.save(), "--name", "other")
+        cli("backup", "prune", "repo", "--keep-last", 1, "--name", "other")
+        cli("backup", "restore", "repo", "out.npz", "--name", "default")
+
+
+def test_a_writer_can_wait(cli):
+    (model := Model()).snapshot()
+    held = holding("default")
+    held.__enter__()
+    threading.Timer(0.3, held.__exit__, (None, None, None)).start()
+    cli("backup", "create", "repo", model.save(), "--wait", 60)
+    assert len(ids_in()) == 2
+
+
+def test_series_are_written_at_once():
+    first, second = Model(name="a"), Model(name="b", seed=1)
+    first.snapshot(resources=meanwhile(second.snapshot))
+    for model in (first, second):
+        assert_same_bits(restored(None, name=model.name), model.arrays)
+    assert not litter()
+
+
+def test_the_commit_refuses_a_writer_that_the_lock_missed(monkeypatch):
+    monkeypatch.setattr(Claim, "overlaps", lambda *_: False)
+    (model := Model()).snapshot()
+    shutil.copy(model.train(3).save(), "late.npz")
+    with pytest.raises(embedckpt.ConflictError):
+        embedckpt.backup_create("repo", "late.npz", resources=meanwhile(model.train(3).snapshot))
+    assert ids_in() == list(model.saved)
+    assert not litter()
+
+
+def test_a_restore_outlives_a_prune_of_its_snapshot():
+    model, reports = Model(), []
+    old = [model.train(count).snapshot().snapshot for count in (0, 5, 400)][1]
+    prune = meanwhile(lambda: reports.append(embedckpt.backup_prune("repo", keep_last=1)))
+    assert_same_bits(restored(old, resources=prune), model.saved[old])
+    assert old not in ids_in()
+    assert "backup restore" in reports[0].warnings[0]
+    embedckpt.backup_prune("repo", keep_last=1)
+    assert not litter()
+
+
+def test_a_restore_without_a_lease_is_told_to_try_again(monkeypatch):
+    def refuse(*_):
+        monkeypatch.setattr(leases, "HeldFile", held_file)
+        raise PermissionError(13, "read-only")
+
+    model, held_file = Model(), leases.HeldFile
+    old, _ = (model.train(count).snapshot().snapshot for count in (0, 400))
+    monkeypatch.setattr(leases, "HeldFile", refuse)
+    with pytest.raises(embedckpt.ConflictError):
+        restored(old, resources=meanwhile(lambda: embedckpt.backup_prune("repo", keep_last=1)))
+    assert not Path("restored.npz").exists()
+
+
+@pytest.mark.parametrize(
+    "name", ["saved_model.pb", "variables/variables.index", "variables/variables.data-00000-of-00001", "new"]
+)
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_source_that_changes_after_it_was_read_fails_the_run(name, is_first):
+    def change(done, total):
+        if done == total:
+            with open(f"model/{name}", "ab") as file:
+                file.write(b"more")
+
+    shutil.copytree(Case("saved-model").path, "model", copy_function=shutil.copyfile)
+    if not is_first:
+        embedckpt.backup_create("repo", "model")
+    with pytest.raises(embedckpt.ConflictError, match="while it was being read"):
+        embedckpt.backup_create("repo", "model", resources=embedckpt.Resources(progress=change))
+    assert (len(ids_in()), litter()) == (0 if is_first else 1, [])

@@ -16,7 +16,7 @@ from embedckpt.common.ranges import ceil_div
 from embedckpt.layout.rowmap import RowMap
 from embedckpt.layout.table import MAX_NAME_LENGTH, Table
 from embedckpt.storage.location import Location
-from embedckpt.store.arrays import ArrayReader, Rows, StoredArray
+from embedckpt.store.arrays import ArrayReader, Rows
 from embedckpt.store.ids import Ids, StoredIds, union
 from embedckpt.store.manifest import Provenance, Segment
 from embedckpt.store.segments import MARK_SPACING, StoredTable
@@ -89,11 +89,6 @@ class Chain:
     @property
     def patch_bytes(self) -> int:
         return patch_size(self.piece, sum(map(rows_in, self.patches)))
-
-    def arrays(self) -> Iterator[tuple[Location, StoredArray]]:
-        """Every array that it refers to, with the folder that holds it."""
-        for layer in self.layers:
-            yield from ((layer.folder, array) for array in (layer.stored.slots[VALUES], layer.stored.ids) if array)
 
     def read(self, rows: Rows, out: Array) -> None:
         """Fill the contiguous `out` with these rows, through their checksums."""

@@ -116,8 +116,3 @@ def writing(store: Location, job: str, claim: Claim, planned_on: Manifest) -> It
         if transaction.base.configured != planned_on.configured:
             raise ConflictError("the store was replaced by another", file=store, remedy="run this again")
         yield transaction
-
-
-def collect(store: Location) -> None:
-    """Delete the folders and arrays that neither the manifest nor a live lease needs."""
-    _Store(store).collect()

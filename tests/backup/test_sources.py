@@ -89,7 +89,9 @@ def test_a_folder_of_safetensors_comes_back_whole(cli):
     cli("backup", "create", "repo", "model/model.safetensors.index.json")
     Path("out/notes.txt").touch()
     assert "notes.txt" in cli("backup", "restore", "repo", "out", "--overwrite", code=2).err
-    cli("backup", "restore", "repo", "shards")
+    cli("backup", "restore", "repo", "one.safetensors")
+    assert as_saved("one.safetensors")[1] == as_saved("model")[1]
+    cli("backup", "restore", "repo", "shards/")
     assert files_below("shards").keys() == files_below("model").keys() - {"config.json"}
 
 

@@ -11,7 +11,7 @@ from embedckpt.backup.snapshots import Shelf
 from embedckpt.backup.source import SnapshotSource, open_snapshot
 from embedckpt.backup.windows import Workers
 from embedckpt.common.errors import listed
-from embedckpt.formats.registry import SINGLE_FILE
+from embedckpt.formats.registry import SINGLE_FILE, SUFFIXES
 from embedckpt.layout.placement import Placement, PlacementOptions
 from embedckpt.operations.boundary import job
 from embedckpt.operations.convert import convert_cargo
@@ -51,14 +51,19 @@ def backup_restore(
     with opened.reading("backup restore") as manifest:
         entry = opened.choose(manifest, name, options.snapshot if snapshot is None else snapshot, options.step)
         source = open_snapshot(Shelf(opened.folder).open(entry), hints_of(options))
-        catalog = source.catalog
+        catalog, form, location = source.catalog, source.snapshot.form, Location.parse(output)
+        is_whole = not (table_names or table_ids or weights_only or tables_only)
+        # Shards go into a folder, unless their format's one file is asked for.
+        is_sharded = form.checkpoint is not None and form.checkpoint.packaging == "folder"
+        if is_whole and is_sharded and to is None and not location.name.lower().endswith(tuple(SUFFIXES)):
+            return _restore_whole(source, Output(location, catalog.format, overwrite, dry_run), limits)
         target = Output.choose(output, to, catalog.format, overwrite, dry_run)
-        if target.format == catalog.format and not (table_names or table_ids or weights_only or tables_only):
+        if is_whole and not is_sharded and target.format == catalog.format:
             return _restore_whole(source, target, limits)
         numbers = select_tables(catalog.tables, table_names, table_ids, catalog.location)
         is_copy = target.format == catalog.format == "tf"
         cargo = narrowed(catalog, numbers, weights_only=weights_only, tables_only=tables_only, any_order=is_copy)
-        if files := [file.path for file in source.snapshot.form.files if not file.holes]:
+        if files := [file.path for file in form.files if not file.holes]:
             note = f"only a whole restore in the source's format gives back {listed(files)}"
             cargo = replace(cargo, warnings=(*cargo.warnings, note))
         return convert_cargo(source, cargo, target, PlacementOptions(), None, limits)

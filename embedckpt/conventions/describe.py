@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 
 from embedckpt.common.errors import EmbedckptError
 from embedckpt.conventions import jax, keras, native, tensorflow
 from embedckpt.conventions.annotation import Annotation, parse_annotation, with_annotation
-from embedckpt.conventions.blueprint import Blueprint
+from embedckpt.conventions.blueprint import Binding, Blueprint
 from embedckpt.conventions.catalog import Catalog, Holding
 from embedckpt.conventions.discovery import Candidate, Discovery, Hints
 from embedckpt.conventions.matching import choose_tables
@@ -68,19 +70,19 @@ def _describe(reader: Reader, hints: Hints) -> tuple[Blueprint, Catalog]:
     ]
     bindings = tuple(candidate.binding for candidate in chosen)
     placement = placement_of(bindings, found.placement)
-    contents = replace(contents, annotation=None)
+    contents, commit = replace(contents, annotation=None), annotation.commit if annotation else None
     blueprint = Blueprint(found.convention, contents, bindings, placement, found.descriptive, found.aliases)
     return blueprint, Catalog(
         location=reader.location,
         format=contents.format,
         convention=found.convention,
-        holdings=tuple(_holding(candidate, blueprint, reader) for candidate in chosen),
+        holdings=tuple(_holding(candidate, blueprint, reader, commit) for candidate in chosen),
         others=tuple(blueprint.others.values()),
         placement=placement,
         shard=next((binding.shard for binding in bindings), None),
         step=contents.step,
         origin=annotation.origin if annotation and is_native else blueprint,
-        commit=annotation.commit if annotation else None,
+        commit=commit,
         checksummed=reader.checksummed,
         scratch_needed=reader.scratch_needed,
         assumptions=found.assumptions,
@@ -88,7 +90,7 @@ def _describe(reader: Reader, hints: Hints) -> tuple[Blueprint, Catalog]:
     )
 
 
-def _holding(candidate: Candidate, blueprint: Blueprint, reader: Reader) -> Holding:
+def _holding(candidate: Candidate, blueprint: Blueprint, reader: Reader, commit: str | None) -> Holding:
     binding = candidate.binding
     if candidate.problem:
         candidate.problem.file = candidate.problem.file or str(reader.location)
@@ -101,7 +103,14 @@ def _holding(candidate: Candidate, blueprint: Blueprint, reader: Reader) -> Hold
         named=candidate.evidence == "declared",
         found_by_name=candidate.found_by_name,
         order_known=binding.order_known,
-        # One shard's file shares its lineage with the others; its own fingerprint would set it apart.
-        lineage=binding.lineage or (reader.fingerprint if binding.shard is None else None),
+        lineage=_lineage(binding, reader, commit),
         problem=candidate.problem,
     )
+
+
+def _lineage(binding: Binding, reader: Reader, commit: str | None) -> str | None:
+    """What shards must share to belong together: the checkpoint, and the way in which it was read."""
+    if binding.shard is not None:  # its own fingerprint would set it apart from the files of the other shards
+        return binding.lineage or commit
+    order = None if binding.rows.in_id_order else (binding.rows.shards, binding.rows.rotation, binding.rows.offset)
+    return hashlib.sha256(json.dumps([reader.fingerprint, sorted(binding.keys.items()), order]).encode()).hexdigest()

@@ -10,6 +10,7 @@ from embedckpt.conventions import jax, native, tensorflow
 from embedckpt.conventions.annotation import annotated
 from embedckpt.conventions.blueprint import Blueprint
 from embedckpt.conventions.request import Design, Request
+from embedckpt.conventions.row_order import NAME_BASED, check_partitions_survive
 from embedckpt.formats.base import Tensor
 from embedckpt.formats.registry import SINGLE_FILE, format_named
 
@@ -47,6 +48,8 @@ def _finished(request: Request, design: Design) -> Design:
             tensor=repeated[0],
             remedy="leave out the other tensors with --tables-only, or rename the table",
         )
+    if blueprint.convention == NAME_BASED:
+        check_partitions_survive(blueprint)
     origin = request.cargo.origin if blueprint.convention == native.NATIVE and not request.cargo.shard else None
     return replace(design, blueprint=annotated(blueprint, origin, request.cargo.commit))
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from embedckpt.common.errors import RequestError, quoted
-from embedckpt.conventions.blueprint import Binding
+from embedckpt.conventions.blueprint import Binding, Blueprint
 from embedckpt.conventions.discovery import Candidate, Hints
 from embedckpt.formats.base import Tensor
-from embedckpt.formats.boxes import partition_slices as partition_slices
+from embedckpt.formats.boxes import partition_slices
 from embedckpt.layout.placement import MAX_SHARDS, Placement
 from embedckpt.layout.rowmap import RowMap
 from embedckpt.storage.location import Location
@@ -83,6 +83,16 @@ def _contradiction(binding: Binding, authority: str, fact: str) -> RequestError:
         found=fact,
         remedy="use the config of the job that wrote it, or correct --source-sharding",
     )
+
+
+def check_partitions_survive(output: Blueprint) -> None:
+    """float16 is written unpartitioned, since TensorFlow cannot put it together again. That needs id order."""
+    for binding in output.bindings:
+        if "float16" in output.dtypes(binding).values() and not (binding.rows.in_id_order and binding.order_known):
+            raise RequestError(
+                f"table {quoted(binding.table.name)} cannot be mod-sharded: TensorFlow cannot partition float16",
+                remedy="use bfloat16, or --sharding div or none",
+            )
 
 
 def unknown_order(location: Location, table: str, key: str | None) -> RequestError:

@@ -54,7 +54,7 @@ def agreed_table(wanted: Table, found: Table, slots: Collection[str], optimizer_
             found=f"{found.rows:,} x {found.dim:,}",
             remedy="correct the layout, or use the checkpoint that it describes",
         )
-    if wanted.optimizer == CUSTOM and not wanted.custom_slots and not optimizer_known:
+    if wanted.optimizer == CUSTOM and not wanted.custom_slots:
         # An EmbeddingSpecProto lists no slots of an optimizer that it does not name.
         wanted = replace(wanted, optimizer=found.optimizer, custom_slots=found.custom_slots)
     check_slots(wanted, slots)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import add, le
 from typing import TypeAlias
 
@@ -51,7 +51,7 @@ def tensorflow_groups(
         return _row_size(table) * (samples // cores_per_device), _row_size(table) * rows // num_devices, rows
 
     most = (ACTIVATION_LIMIT - 1, _TENSORFLOW_DEVICE_BYTES - 1, _TENSORFLOW_ROWS - 1)
-    kinds = _by_kind(sorted(tables, key=lambda table: table.name), _kind)
+    kinds = _by_kind(sorted(_comparable(tables), key=lambda table: table.name), _kind)
     return _named(sorted(stack for kind in kinds for stack in _first_fit(kind, costs, most)), "_".join)
 
 
@@ -69,7 +69,7 @@ def jax_groups(
     def costs(table: Table) -> tuple[int]:
         return (_row_size(table) * sum(samples // num_shards for samples in usage_of(table).samples),)
 
-    kinds = _by_kind(tables, lambda table: (_kind(table), usage_of(table).combiner))
+    kinds = _by_kind(_comparable(tables), lambda table: (_kind(table), usage_of(table).combiner))
     return _named((stack for kind in kinds for stack in _first_fit(kind, costs, (activation_limit,))), jax_stack_name)
 
 
@@ -84,6 +84,14 @@ def jax_stack_name(tables: Sequence[str]) -> str:
 
 def _row_size(table: Table) -> int:
     return _FLOAT_SIZE * round_up(table.dim, ALIGNMENT)
+
+
+def _comparable(tables: Sequence[Table]) -> list[Table]:
+    """The tables with only the settings that are known for all of one optimizer. An unknown one sets none apart."""
+    known: dict[str, set[str]] = {}
+    for table in tables:
+        known.setdefault(table.optimizer, set(table.hyperparameters)).intersection_update(table.hyperparameters)
+    return [replace(t, hyperparameters={name: t.hyperparameters[name] for name in known[t.optimizer]}) for t in tables]
 
 
 def _kind(table: Table) -> Hashable:

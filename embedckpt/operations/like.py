@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from embedckpt.common.dtypes import Array
 from embedckpt.common.errors import RequestError, listed, quoted
-from embedckpt.conventions.catalog import Catalog, Holding, Part, Source, read_metadata
+from embedckpt.conventions.catalog import Catalog, Holding, Source, read_metadata
 from embedckpt.conventions.checkpoint_source import CheckpointSource
 from embedckpt.conventions.design import design_like
 from embedckpt.conventions.matching import absent_table
 from embedckpt.conventions.request import Request
+from embedckpt.conventions.spliced import Spliced
 from embedckpt.layout.layout import Layout
 from embedckpt.operations.edited_job import EditedJob
 from embedckpt.operations.options import Resources, SourceOptions
@@ -52,72 +51,46 @@ def convert_like(
                 found=model.catalog.format,
                 remedy="leave out --to, or describe the output with --layout",
             )
-        blend = Blend(source, cargo, model, partial=is_filtered)
-        design = design_like(Request(output.format, blend.cargo, partial(read_metadata, model)), model.blueprint)
-        report = write_checkpoint(blend, blend.cargo, design, output, resources, edits)
+        blended, moving = _blended(cargo, model, is_filtered), {table.name for table in cargo.tables}
+        both = Spliced(source, model, lambda part: part.table not in moving)
+        design = design_like(Request(output.format, blended, partial(read_metadata, model)), model.blueprint)
+        report = write_checkpoint(both, blended, design, output, resources, edits)
     left_out = {tensor.key for tensor in (edits.original if edits else source.catalog).others}
     fates = tuple(TensorFate(fate.key, "left_out") if fate.key in left_out else fate for fate in report.tensors)
     return replace(report, tensors=fates)
 
 
-class Blend:
-    """The tables of `cargo`, which `source` gives, and all the rest from `model`.
+def _blended(cargo: Catalog, model: CheckpointSource, is_filtered: bool) -> Catalog:
+    """The tables of `cargo`, and all the rest from `model`, which was opened with those as the wanted ones.
 
-    `model` must have been opened with the cargo's tables as the wanted ones. Unless `partial`, each of its tables
-    must get new values.
+    Unless `is_filtered`, each of the model's tables must get new values.
     """
-
-    def __init__(self, source: Source, cargo: Catalog, model: CheckpointSource, partial: bool) -> None:
-        self._source = source
-        self._model = model
-        self._from_source = {table.name for table in cargo.tables}
-        self.catalog = source.catalog
-        where = model.catalog.location
-        places = {holding.table.name: holding for holding in model.catalog.holdings}
-        holdings = []
-        for holding in cargo.holdings:
-            if holding.table.name not in places:
-                raise absent_table(holding.table, model.catalog.others, list(places), where)
-            holdings.append(_in_place_of(holding, readable(places.pop(holding.table.name), where), where))
-        if places and not partial:
-            raise RequestError(
-                f"the source has no table {listed(places)}, which this checkpoint has",
-                file=where,
-                remedy="to keep this checkpoint's own values for those, name the other tables with --table-name",
-            )
-        kept = [replace(readable(holding, where), keys={}, reason="--like has it") for holding in places.values()]
-        notes = [f"the other tensors are those of {where}; the source's are left out"]
-        notes += [f"table {listed(places)} keeps the values that it has in {where}"] if places else []
-        self.cargo = replace(
-            cargo,
-            holdings=(*holdings, *kept),
-            others=model.catalog.others,
-            step=model.catalog.step,
-            origin=model.catalog.origin,
-            scratch_needed=cargo.scratch_needed + model.catalog.scratch_needed,
-            assumptions=(*cargo.assumptions, *notes),
-            warnings=(*cargo.warnings, *model.catalog.warnings),
+    where = model.catalog.location
+    places = {holding.table.name: holding for holding in model.catalog.holdings}
+    holdings = []
+    for holding in cargo.holdings:
+        if holding.table.name not in places:
+            raise absent_table(holding.table, model.catalog.others, list(places), where)
+        holdings.append(_in_place_of(holding, readable(places.pop(holding.table.name), where), where))
+    if places and not is_filtered:
+        raise RequestError(
+            f"the source has no table {listed(places)}, which this checkpoint has",
+            file=where,
+            remedy="to keep this checkpoint's own values for those, name the other tables with --table-name",
         )
-
-    def _giver(self, part: Part) -> Source:
-        return self._source if part.table in self._from_source else self._model
-
-    def files(self) -> list[Location]:
-        return self._source.files() + self._model.files()
-
-    def schedule(self, parts: Sequence[Part]) -> list[Part]:
-        givers = (self._source, self._model)
-        return [part for giver in givers for part in giver.schedule([p for p in parts if self._giver(p) is giver])]
-
-    def grain(self, part: Part) -> int:
-        return self._giver(part).grain(part)
-
-    def read(self, part: Part, ids: range, out: Array) -> None:
-        self._giver(part).read(part, ids, out)
-
-    def check(self) -> None:
-        self._source.check()
-        self._model.check()
+    kept = [replace(readable(holding, where), keys={}, reason="--like has it") for holding in places.values()]
+    notes = [f"the other tensors are those of {where}; the source's are left out"]
+    notes += [f"table {listed(places)} keeps the values that it has in {where}"] if places else []
+    return replace(
+        cargo,
+        holdings=(*holdings, *kept),
+        others=model.catalog.others,
+        step=model.catalog.step,
+        origin=model.catalog.origin,
+        scratch_needed=cargo.scratch_needed + model.catalog.scratch_needed,
+        assumptions=(*cargo.assumptions, *notes),
+        warnings=(*cargo.warnings, *model.catalog.warnings),
+    )
 
 
 def _in_place_of(holding: Holding, place: Holding, where: Location) -> Holding:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, replace
 
 from embedckpt.common.errors import RequestError, quoted, suggestion
+from embedckpt.conventions.blueprint import Blueprint
 from embedckpt.conventions.catalog import Catalog, Source, Target
 from embedckpt.conventions.checkpoint_target import CheckpointTarget
 from embedckpt.conventions.request import Design
@@ -46,7 +48,10 @@ class Output:
             )
         if name not in FORMATS:
             raise RequestError(f"unknown format {quoted(name)}", remedy=suggestion(name, FORMATS))
-        return cls(location, name, overwrite, dry_run)
+        if name in SINGLE_FILE and (location.is_folder() or os.fspath(path).endswith("/")):
+            raise RequestError(f"the output is a folder, and {name} is one file", file=location, remedy="name a file")
+        # The output takes the place of what a link points to, not of the link.
+        return cls(location.resolved() if location.is_link() else location, name, overwrite, dry_run)
 
     def refuse_overlap(self, source: Source) -> None:
         output = self.location.resolved()
@@ -62,8 +67,7 @@ class Output:
     def refuse_existing(self) -> None:
         """What the writer would say. A dry run opens none."""
         location = self.location
-        is_in_the_way = location.is_file() or (self.format in SINGLE_FILE and location.exists())
-        if not self.overwrite and (is_in_the_way or not all(map(is_staging, location.names()))):
+        if not self.overwrite and (location.is_file() or not all(map(is_staging, location.names()))):
             raise RequestError("the output exists", file=location, remedy="choose another output, or pass --overwrite")
 
 
@@ -85,7 +89,8 @@ def write_checkpoint(
         assumptions=(*cargo.assumptions, *design.assumptions),
         warnings=(*cargo.warnings, *design.warnings),
     )
-    plan = make_plan(source, cargo.parts(), edits.budget() if edits else budget_of(resources))
+    budget = edits.budget() if edits else budget_of(resources).for_runs(_most_runs(source.catalog, blueprint))
+    plan = make_plan(source, cargo.parts(), budget)
     if output.dry_run:
         output.refuse_existing()
     else:
@@ -106,6 +111,12 @@ def write_checkpoint(
         rewritten=rewritten,
     )
     return edits.completed(report, cargo, plan) if edits else report
+
+
+def _most_runs(source: Catalog, output: Blueprint) -> int:
+    """In how many separate places of a checkpoint's tensor one window of ids can lie."""
+    read = source.origin.bindings if source.origin and source.origin.format == source.format else ()
+    return max((b.rows.shards for b in (*read, *output.bindings) if b.rows.interleaved and b.shard is None), default=1)
 
 
 def write_store(

@@ -77,6 +77,9 @@ class Location:
     def is_folder(self) -> bool:
         return stat.S_ISDIR(self._mode())
 
+    def is_link(self) -> bool:
+        return os.path.islink(self.path)
+
     def _mode(self) -> int:
         # Unlike os.path.exists, this does not take "permission denied" for "absent".
         try:
@@ -97,7 +100,7 @@ class Location:
             child = self / name
             if child.is_file():
                 yield name
-            elif not os.path.islink(child.path):
+            elif not child.is_link():
                 yield from (f"{name}/{below}" for below in child.walk())
 
     def make_folder(self) -> None:

@@ -111,7 +111,11 @@ class Staging:
             with suppress(PermissionError):
                 sweep_staging(place)
         stem = f".embedckpt-unfinished-{os.urandom(8).hex()}"
-        self._held = HeldFile(home / f"{stem}.lock")
+        try:
+            self._held = HeldFile(home / f"{stem}.lock")
+        except OSError as error:
+            error.filename = str(output)
+            raise
         self.folder = home / stem
 
     def __enter__(self) -> Self:

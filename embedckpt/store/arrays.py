@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from embedckpt.common.buffers import borrow
 from embedckpt.common.checksums import CRC32C
 from embedckpt.common.dtypes import Array, as_bytes
-from embedckpt.common.errors import DamagedDataError, StorageError, quoted
+from embedckpt.common.errors import DamagedDataError, quoted
 from embedckpt.storage.files import InputFile, OutputFile, write_file
 from embedckpt.storage.location import Location
 from embedckpt.store import zarr
@@ -119,21 +119,22 @@ class ArrayReader:
         if len(wanted) < _DENSE * len(blocks) * grid.block_cells:
             touched = np.flatnonzero(np.bincount(wanted // grid.block_cells))
             blocks = touched if len(touched) < _DENSE * len(blocks) else blocks
-        self._load(file, blocks, cells)
+        self._load(file, blocks, cells, is_scattered=not isinstance(rows, range) and not grid.in_id_order)
         np.take(cells, wanted, axis=0, out=out, mode="clip")
 
-    def _load(self, file: int, blocks: Rows, cells: NDArray[np.uint8]) -> None:
-        """Read and check these blocks of a file, each into its own place in `cells`."""
+    def _load(self, file: int, blocks: Rows, cells: NDArray[np.uint8], is_scattered: bool = False) -> None:
+        """Read and check these blocks of a file, each into its own place in `cells`.
+
+        Ids that are scattered over shards are fetched by tensorstore, which keeps many reads in flight. A shard is
+        not: once tensorstore has started its threads a process cannot fork, and programs fork a worker per shard.
+        """
         data, size = as_bytes(cells), self.grid.block_cells * self.grid.row_bytes
         source, crcs = open_file(self._folder, self._stored, self._label, file)
         if isinstance(blocks, range):
             source.read_into(blocks.start * size, data[blocks.start * size : blocks.stop * size])
-        else:
-            try:
-                zarr.fetch_blocks(self._zarr, self.grid, file, blocks, cells)
-            except ValueError as error:  # the file's size and index were sound a moment ago
-                source.check_unchanged()
-                raise StorageError(f"reading failed: {str(error).partition(' [')[0]}", file=source) from None
+        elif not (is_scattered and zarr.fetch_blocks(self._zarr, self.grid, file, blocks, cells)):
+            for start in (blocks * size).tolist():
+                source.read_into(start, data[start : start + size])
         view = data.data
         for block in blocks if isinstance(blocks, range) else blocks.tolist():
             if (found := CRC32C.of(view[block * size : (block + 1) * size])) != crcs[block]:

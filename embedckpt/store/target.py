@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from embedckpt.common.dtypes import Array
-from embedckpt.common.errors import RequestError, quoted
+from embedckpt.common.errors import RequestError, listed, quoted
 from embedckpt.conventions.catalog import Catalog, Part
 from embedckpt.layout.hyperparameters import MULTIPLY_LINEAR
 from embedckpt.layout.layout import Layout
@@ -18,6 +18,7 @@ from embedckpt.storage.location import Location
 from embedckpt.storage.publish import Staging, is_staging, publish, sync_tree
 from embedckpt.store.arrays import ArrayWriter
 from embedckpt.store.grid import Grid
+from embedckpt.store.leases import LEASES
 from embedckpt.store.manifest import Extras, Manifest, Provenance, Segment, seal
 from embedckpt.store.once import after_load
 from embedckpt.store.revisions import DATA, MANIFEST, first_manifest, is_store
@@ -113,16 +114,34 @@ def _refined_table(table: Table, found: Table, is_partly_kept: bool) -> Table:
             found=f"{found.rows:,}",
             remedy="load the whole table at once",
         )
+    if table.slots != found.slots and is_partly_kept:
+        raise RequestError(
+            f"the other shards of table {quoted(table.name)} were loaded with other slots",
+            remedy="load the whole table at once",
+        )
+    # A layout that is an EmbeddingSpecProto may have left the optimizer to the checkpoint.
+    table = replace(table, optimizer=found.optimizer, custom_slots=found.custom_slots)
     mode = {name: value for name, value in found.hyperparameters.items() if name == MULTIPLY_LINEAR}
     return replace(table, rows=found.rows, hyperparameters={**mode, **table.hyperparameters})
 
 
 def refuse_existing(output: Location, overwrite: bool) -> None:
-    if output.is_file() or any(not is_staging(name) for name in output.names()):
+    """A new store takes the place of the whole folder, so nothing else may be in it, or be using it."""
+    if output.contains(Location(".")):
+        raise RequestError("a store cannot replace the working folder", file=output, remedy="name a new folder")
+    names = [name for name in output.names() if not is_staging(name)]
+    if output.is_file() or names:
         if not is_store(output):
             raise RequestError("something that is not a store is in the way", file=output, remedy="name a new folder")
         if not overwrite:
             raise RequestError("the output exists", file=output, remedy="choose another output, or pass --overwrite")
+        if foreign := [name for name in names if name not in (DATA, LEASES) and not name.startswith(MANIFEST)]:
+            raise RequestError(
+                "the store's folder has other files too, which replacing it would remove",
+                file=output,
+                found=listed(foreign),
+                remedy="move them out, or name a new folder",
+            )
 
 
 class NewStore:

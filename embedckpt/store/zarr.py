@@ -59,16 +59,22 @@ def tail_size(grid: Grid) -> int:
 
 
 def open_array(folder: Location) -> Any:
+    """The array in tensorstore, or None if that cannot address the folder, as with a backslash in its path."""
     import tensorstore
 
     spec = {"driver": "zarr3", "kvstore": folder.kvstore(), "fill_missing_data_reads": False}
-    return tensorstore.open(spec, read=True).result()
+    try:
+        return tensorstore.open(spec, read=True).result()
+    except (ValueError, RuntimeError):
+        return None
 
 
-def fetch_blocks(array: Any, grid: Grid, file: int, blocks: NDArray[np.intp], cells: NDArray[np.uint8]) -> None:
-    """Read some blocks of a file into their places in `cells`. Tensorstore batches the ranged reads."""
+def fetch_blocks(array: Any, grid: Grid, file: int, blocks: NDArray[np.intp], cells: NDArray[np.uint8]) -> bool:
+    """Read some blocks of a file into their places in `cells`, in one batch. False if tensorstore could not."""
     import tensorstore
 
+    if array is None:
+        return False
     (i, j), (shards, rows) = grid.file_index(file), grid.block_shape
     places = np.argsort(grid.block_order(), axis=None)[blocks]
     across, down = np.unravel_index(places, grid.block_order().shape)
@@ -77,7 +83,10 @@ def fetch_blocks(array: Any, grid: Grid, file: int, blocks: NDArray[np.intp], ce
         limit, depth, _ = grid.shape
         reads = [array[s : min(s + shards, limit), r : min(r + rows, depth)].read(batch=batch) for s, r in corners]
     for block, read in zip(blocks, reads, strict=True):
+        if read.exception():
+            return False
         values = np.ascontiguousarray(read.result())
         place = cells.reshape(grid.blocks, shards, rows, -1)[block]
         place[...] = 0  # a block can reach beyond the array
         place[: values.shape[0], : values.shape[1]] = as_bytes(values).reshape(*values.shape[:2], -1)
+    return True

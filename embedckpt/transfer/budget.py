@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from embedckpt.common.errors import RequestError
-from embedckpt.common.sizes import MIB, format_size
+from embedckpt.common.sizes import KIB, MIB, format_size
 from embedckpt.store.grid import FILE_SIZE
 
 DEFAULT_MAX_MEMORY = 512 * MIB
@@ -17,6 +17,7 @@ BASELINE = 96 * MIB
 _WINDOWS_PER_THREAD = 2
 _THREAD_OVERHEAD = FILE_SIZE + 8 * MIB
 _SMALLEST_WINDOW = MIB
+_GOOD_RUN = 128 * KIB
 _MOST_DEFAULT_THREADS = 8
 
 
@@ -42,6 +43,14 @@ class Budget:
         count = max(min(wanted, available // (least if threads else _THREAD_OVERHEAD + FILE_SIZE)), 1)
         window = min((available // count - _THREAD_OVERHEAD) // _WINDOWS_PER_THREAD, FILE_SIZE)
         return cls(count, window, available)
+
+    def for_runs(self, runs: int) -> Budget:
+        """For windows that are read or written in this many runs. Short runs cost calls, so windows grow instead."""
+        if runs * _GOOD_RUN <= self.window:
+            return self
+        threads = min(self.threads, 2)  # more would only queue for the interpreter
+        most = (self.spare // threads - _THREAD_OVERHEAD) // _WINDOWS_PER_THREAD
+        return Budget(threads, max(min(runs * _GOOD_RUN, most), self.window), self.spare)
 
     def threads_for(self, window: int) -> int:
         """The threads that fit if some windows have to be this large; 0 if not even one does."""

@@ -8,7 +8,9 @@ from embedckpt.layout.files import parse_layout
 from embedckpt.layout.table import Table
 from tests.paths import JAX
 
-TABLES = [Table("c", 9, 8), Table("a", 9, 3), Table("wide", 9, 9), Table("fast", 9, 8, "sgd", {"learning_rate": 1.0})]
+SLOW = "sgd", {"learning_rate": 0.1}
+FAST = "sgd", {"learning_rate": 1.0}
+TABLES = [Table("c", 9, 8, *SLOW), Table("a", 9, 3, *SLOW), Table("wide", 9, 9, *SLOW), Table("fast", 9, 8, *FAST)]
 
 
 def test_tensorflow_orders_by_name_and_jax_by_use():
@@ -43,4 +45,9 @@ def test_the_stacks_of_a_real_checkpoint():
 
 def test_two_stacks_never_share_a_name():
     with pytest.raises(RequestError, match='two stacks "a_c"'):
-        tensorflow_groups([*TABLES, Table("a_c", 1, 99)], 1, 4)
+        tensorflow_groups([*TABLES, Table("a_c", 1, 99, *SLOW)], 1, 4)
+
+
+def test_a_setting_that_is_not_known_for_all_sets_no_table_apart():
+    tables = [Table("a", 9, 8), Table("b", 9, 8, *FAST)]
+    assert tensorflow_groups(tables, 1, 4) == jax_groups(tables, 4) == {"a_b": ("a", "b")}

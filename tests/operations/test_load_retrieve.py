@@ -1,5 +1,6 @@
 """Real TensorFlow checkpoints into a store and back."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -13,6 +14,7 @@ import embedckpt
 from embedckpt.formats.bundle.table import read_table
 from tests.checkpoints import COMMAND, FOUR, PLAIN_CASES, Case, assert_same_bits, files_below, tables_in
 from tests.formats import bundles
+from tests.paths import JAX
 
 PLACEMENTS = {
     "div": ["--sharding", "div", "--num-shards", 4],
@@ -343,3 +345,21 @@ def test_slots_that_an_estimator_saves_under_a_key_per_partition(cli):
     keys = [key for key, _ in read_table(Path("back/model.index").read_bytes())]
     assert keys == [key for key, _ in read_table((case.folder / "model.index").read_bytes())]
     assert {b"dnn/t/t_9/Ftrl_1", b"dnn/t/_11/Ftrl"} < set(keys)
+
+
+def test_a_spec_that_names_no_optimizer_takes_the_checkpoints(cli):
+    case = JAX / "stacked-mixed"
+    spec = (case / "source/7/embedding_spec/proto.pbtxt").read_text()
+    Path("old.pbtxt").write_text(re.sub(r"(?ms)^    optimizer \{.*?^    \}\n", "", spec))
+    assert {
+        table["optimizer"] for table in cli("configure", "store", "--layout", "old.pbtxt", "--json").json["tables"]
+    } == {"custom"}
+    cli("load", "store", case / "source")
+    assert {table["optimizer"] for table in cli("inspect", "store", "--json").json["tables"]} == {
+        "sgd",
+        "adagrad",
+        "adam",
+        "ftrl",
+    }
+    cli("retrieve", "store", "all.npz")
+    assert_same_bits(tables_in("all.npz"), dict(np.load(case / "expected.npz")))

@@ -1,6 +1,8 @@
 """The op-shaped functions."""
 
 import inspect
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -114,6 +116,8 @@ def test_the_stores_own_config_is_accepted(store, config):
         ({"num_shards": 5}, "not the store's"),
         ({"shard_id": 4}, "no such shard_id"),
         ({"shard_id": -1}, "no such shard_id"),
+        ({"shard_id": 3.5}, "must be an integer"),
+        ({"momenta": [[1], []]}, "momenta"),
         ({"shard_id": 0}, r"\[26, 5\]"),
         ({"momenta": np.zeros((25, 5))}, "float64"),
         ({"momenta": np.zeros(125, np.float32)}, r"\[125\]"),
@@ -136,3 +140,30 @@ def test_the_ops_rules(store, changes, words):
 def test_an_op_before_configure_says_so(tmp_path):
     with pytest.raises(RequestError, match="not configured"):
         ops.retrieve_tpu_embedding_momentum_parameters(tmp_path / "store", **USER)
+
+
+def test_a_process_that_has_retrieved_a_shard_can_still_fork(tmp_path):
+    np.savez(tmp_path / "in.npz", **{"t/parameters": np.ones((20_000, 64), np.float32)})
+    embedckpt.convert(tmp_path / "in.npz", tmp_path / "store", to="store", sharding="mod", num_shards=16)
+    script = """
+import os, sys
+from embedckpt import ops
+def retrieve(shard):
+    return ops.retrieve_tpu_embedding_parameters(sys.argv[1], num_shards=16, shard_id=shard, table_id=0)
+retrieve(0)
+if os.fork() == 0:
+    os._exit(int(retrieve(1)["parameters"].sum() != 80_000))
+sys.exit(os.wait()[1] != 0)
+"""
+    assert subprocess.run([sys.executable, "-c", script, tmp_path / "store"], check=False).returncode == 0
+
+
+def test_shard_files_of_two_states_of_a_table_of_arrays_do_not_mix(store, tmp_path):
+    embedckpt.configure(tmp_path / "second", layout=FOUR.config)
+    for shard, rows in enumerate([26, 26, 26, 25]):
+        one, values = {"num_shards": 4, "shard_id": shard}, np.ones((rows, 5), np.float32)
+        ops.load_tpu_embedding_momentum_parameters(store, values, values, table_name="user", **one)
+        embedckpt.retrieve(store, tmp_path / f"{shard}.npz", table_names=["user"], **one)
+        embedckpt.load(tmp_path / "second", tmp_path / f"{shard}.npz")
+    with pytest.raises(RequestError, match="different checkpoints"):
+        embedckpt.retrieve(tmp_path / "second", tmp_path / "all.npz", table_names=["user"])

@@ -65,6 +65,8 @@ def saved(**changes):
         (["configure", "new", "--layout", FOUR.config, "--num-shards", 10**9], "1 to 65,536"),
         (["configure", "new", "--layout", FOUR.config, "--num-shards", 0], "1 or more"),
         (["retrieve", "store"], "OUTPUT"),
+        (["retrieve", "store", "new/", "--to", "npz"], "name a file"),
+        (["retrieve", "store", "all.npz", "--weights-only", "--grad-accum-debug"], "every slot"),
     ],
 )
 def test_a_request_that_cannot_be_met(refused, arguments, words):
@@ -180,6 +182,43 @@ class TestRowOrder:
         assert "contradicts" in refused("load", "div", "back")
         assert "contradicts" in refused("load", "words", "back", "--source-sharding", "div")
 
+    def test_shards_that_were_read_in_different_orders_do_not_mix(self, refused, cli):
+        cli("configure", "words", "--from", MOD.path, "--sharding", "mod", "--num-shards", 2)
+        for shard, order in enumerate(["mod", "div"]):
+            cli("load", "words", MOD.path, "--source-sharding", order, "--num-shards", 2, "--shard-id", shard)
+        assert "--allow-mixed" in refused("retrieve", "words", "all.npz")
+
+    def test_float16_never_loses_its_partitions_silently(self, refused, cli):
+        cli("configure", "words", "--layout", MOD.config)
+        cli("load", "words", MOD.path)
+        np.savez("half.npz", **{key: values.astype(np.float16) for key, values in MOD.expected.items()})
+        cli("load", "words", "half.npz")
+        assert "float16" in refused("retrieve", "words", "back", "--to", "tf")
+
     def test_object_based_checkpoints_are_never_mod(self, refused):
         source = Case("tf2-mid-level").path
         assert "id order" in refused("convert", source, "all.npz", "--source-sharding", "mod")
+
+
+def test_replacing_a_store_spares_what_else_is_there(refused, cli, monkeypatch):
+    cli("retrieve", "store", "second", "--to", "store")
+    cli("retrieve", "store", "second", "--to", "store", "--overwrite")
+    Path("second/notes.txt").write_text("mine")
+    assert "notes.txt" in refused("retrieve", "store", "second", "--to", "store", "--overwrite")
+    Path("empty").mkdir()
+    monkeypatch.chdir("empty")
+    assert "working folder" in refused("retrieve", "../store", ".", "--to", "store")
+
+
+def test_an_output_goes_where_its_link_points(refused, cli):
+    Path("latest.npz").symlink_to("all.npz")
+    cli("retrieve", "store", "latest.npz")
+    cli("retrieve", "store", "latest.npz", "--overwrite", "--table-name", "user")
+    assert (Path("latest.npz").is_symlink(), len(tables_in("all.npz"))) == (True, 2)
+
+
+def test_a_shard_from_a_file_that_was_edited_is_from_another_checkpoint(refused, cli):
+    cli("retrieve", "store", "all.npz")
+    np.savez("edited.npz", **{**np.load("all.npz"), "user/momenta": FOUR.expected["user/momenta"] + 1})
+    cli("load", "store", "edited.npz", "--num-shards", 3, "--shard-id", 1)
+    assert "--allow-mixed" in refused("retrieve", "store", "mixed.npz")

@@ -94,3 +94,9 @@ def test_one_shard_is_read_without_the_rest(tmp_path, array):
     first = tmp_path / "a/c.0.0.0"
     first.write_bytes(bytes(100) + first.read_bytes()[100:])  # the first block is of shard 0
     assert read(reader, range(3, 20_000, 10)).tobytes() == values[3::10].tobytes()
+
+
+def test_scattered_rows_are_read_where_tensorstore_cannot_go(tmp_path):
+    values, rows = random_bits(np.random.default_rng(0), 20_000, 16), np.array([0, 9])
+    reader = written(tmp_path / "back\\slash", Grid.plan(RowMap(20_000, 10, True), 16, "float32"), values)
+    assert read(reader, rows).tobytes() == values[rows].tobytes()

@@ -7,13 +7,14 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
-from embedckpt.common.errors import RequestError, listed, quoted
+from embedckpt.common.errors import listed, quoted
 from embedckpt.conventions.blueprint import Binding, Blueprint
 from embedckpt.conventions.catalog import Holding
 from embedckpt.conventions.discovery import AmbiguousSlotsError, Candidate, Discovery, could_be_table, whole_table
 from embedckpt.conventions.request import Design, Request
-from embedckpt.conventions.row_order import NAME_BASED, partition_slices, placement_of
+from embedckpt.conventions.row_order import NAME_BASED, placement_of
 from embedckpt.formats.base import Contents, Tensor
+from embedckpt.formats.boxes import partition_slices
 from embedckpt.layout.optimizers import GRADIENT_ACCUMULATORS, PARAMETERS
 from embedckpt.layout.rowmap import RowMap
 
@@ -105,11 +106,6 @@ def design(request: Request) -> Design:
             )
         else:
             rows = _kept_rows(table.rows, before, origin) if before and origin else RowMap(table.rows)
-        if "float16" in holding.dtypes.values() and not rows.in_id_order:
-            raise RequestError(
-                f"table {quoted(table.name)} cannot be mod-sharded in float16, which TensorFlow cannot partition",
-                remedy="use bfloat16, or --sharding div or none",
-            )
         bindings.append(Binding(table, keys, rows, order_known=holding.order_known, lineage=holding.lineage))
         for slot, dtype in holding.dtypes.items():
             saved = origin.tensors.get(before.keys.get(slot, "")) if origin and before else None

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,33 +11,25 @@ from embedckpt.common.errors import RequestError, listed, quoted
 from embedckpt.conventions.blueprint import Binding, Blueprint
 from embedckpt.conventions.catalog import Holding
 from embedckpt.conventions.request import Design, Request
-from embedckpt.conventions.row_order import NAME_BASED, partition_slices
+from embedckpt.conventions.row_order import NAME_BASED
 from embedckpt.conventions.stacks import bind_stack, kept_placement, regrouping_warnings
 from embedckpt.conventions.tensorflow.mid_level import LAYOUTS, VARIABLES, find_embeddings
 from embedckpt.conventions.tensorflow.object_based import MID_LEVEL, OBJECT_BASED, SPARSECORE
 from embedckpt.conventions.tensorflow.object_graph import OBJECT_GRAPH_KEY, VALUE_SUFFIX, ObjectGraph, variable_key
 from embedckpt.conventions.tensorflow.sparsecore import layouts_tensor, parse_layouts
 from embedckpt.formats.base import Contents, Tensor
+from embedckpt.formats.boxes import partition_slices
 from embedckpt.layout.autostack import Usage, tensorflow_groups
 from embedckpt.layout.optimizers import PARAMETERS
 from embedckpt.layout.placement import Placement, sparsecore
 from embedckpt.layout.rowmap import RowMap
 from embedckpt.layout.stacking import Stack
-from embedckpt.layout.table import Table
 
 _USUAL_OWNER = "embedding"
 
 
 def design(request: Request) -> Design:
     return _Designer(request).design()
-
-
-def _comparable(tables: Sequence[Table]) -> list[Table]:
-    """The tables with only the settings that are known for all of one optimizer. An unknown one sets none apart."""
-    known: dict[str, set[str]] = {}
-    for table in tables:
-        known.setdefault(table.optimizer, set(table.hyperparameters)).intersection_update(table.hyperparameters)
-    return [replace(t, hyperparameters={name: t.hyperparameters[name] for name in known[t.optimizer]}) for t in tables]
 
 
 class _Designer:
@@ -166,7 +157,7 @@ class _Designer:
         automatic: dict[str, tuple[str, ...]] = {}
         owners = {table.name: self._owner(table.name) for table in tables}
         for owner in dict.fromkeys(owners.values()):
-            owned = _comparable([table for table in tables if owners[table.name] == owner])
+            owned = [table for table in tables if owners[table.name] == owner]
             automatic |= tensorflow_groups(owned, devices, cores, usage)
         if not self._request.auto_stack:
             return placement, regrouping_warnings("TensorFlow", placement, automatic)

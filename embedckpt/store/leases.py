@@ -10,7 +10,7 @@ import errno
 import platform
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -81,7 +81,7 @@ def holding_lease(store: Location, job: str, reads: tuple[str, ...], claim: Clai
     try:
         try:
             (store / LEASES).make_folder()
-            with exclusive(store / LEASES / "lock"):
+            with exclusive(store / LEASES / "lock") if claim else nullcontext():
                 _refuse_overlap(store, claim)
                 held = HeldFile(store / LEASES / f"{lease.id}.json", encode(lease))
         except OSError as error:

@@ -6,6 +6,7 @@ if it is still the one we built on, and only then delete what no manifest or lea
 
 from __future__ import annotations
 
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -15,7 +16,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from embedckpt.common.errors import ConflictError, EmbedckptError
 from embedckpt.storage.location import Location
-from embedckpt.storage.publish import is_staging, make_durable_folder, replace_if
+from embedckpt.storage.publish import is_staging, make_durable_folder, replace_if, sync
 from embedckpt.store.digests import MissingFileError
 from embedckpt.store.leases import LEASES, Claim, Lease, holding_lease, live_leases, new_id, now
 from embedckpt.store.manifest import seal
@@ -27,6 +28,8 @@ STORE_MANIFEST = "manifest.json"
 REPOSITORY_MANIFEST = "repository.json"
 
 _POLL_SECONDS = 0.1
+# Nothing under `data/` is ever deleted unless it has a name that only we would give.
+_OWN_FOLDER = re.compile(r"[0-9a-f]{16}-\d+")
 
 
 class Revision(Protocol):
@@ -79,7 +82,7 @@ class Ledger(ABC, Generic[R]):
     def is_vacant(self) -> bool:
         """Whether the folder is absent, or has nothing but what a first commit that was killed leaves."""
         name = self.manifest.name
-        own = {f"{name}.lock", f"{name}.next", name, DATA, LEASES}
+        own = {f"{name}.lock", f"{name}.next"}
         return not self.folder.is_file() and all(found in own or is_staging(found) for found in self.folder.names())
 
     def begin(self, first: R) -> bool:
@@ -127,7 +130,7 @@ class Ledger(ABC, Generic[R]):
     def collect(self) -> None:
         """Delete the folders and entries that neither the manifest nor a live lease needs."""
         home = self.folder / DATA
-        folders = home.names()
+        folders = [name for name in home.names() if _OWN_FOLDER.fullmatch(name)]
         data = self.head_bytes()
         leases = live_leases(self.folder)
         if self.head_bytes() != data:
@@ -135,15 +138,19 @@ class Ledger(ABC, Generic[R]):
         needed = self.parse(data).references()
         read = {name for lease in leases for name in lease.reads}
         writers = tuple(lease.id for lease in leases)
+        garbage = []
         for name in folders:
             if name in read or name.startswith(writers):
                 continue
             if name not in needed:
-                (home / name).remove()
+                garbage.append(home / name)
             elif (numbers := needed[name]) is not None:
-                for entry in (home / name).names():
-                    if (number := table_of_array(entry)) is not None and number not in numbers:
-                        (home / name / entry).remove()
+                entries = ((entry, table_of_array(entry)) for entry in (home / name).names())
+                garbage += [home / name / entry for entry, n in entries if n is not None and n not in numbers]
+        if garbage:
+            sync(self.folder)  # the writer of this manifest may have been killed before it had made it durable
+        for location in garbage:
+            location.remove()
 
 
 class Transaction(Generic[R]):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal
 
 from embedckpt.common.errors import DamagedDataError, RequestError, listed
@@ -228,6 +228,7 @@ def check_seal(location: Location, data: bytes) -> None:
     check_digest(location, data[_SEAL_SIZE:], data[len(SEAL) : _SEAL_SIZE - 2].decode("ascii", "replace"))
 
 
+@lru_cache(maxsize=1)  # a commit looks at its base several times
 def parse_manifest(location: Location, data: bytes) -> Manifest:
     check_seal(location, data)
     preamble = parse_record(_Preamble, location, data)

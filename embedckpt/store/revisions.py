@@ -66,22 +66,47 @@ class _Store(Ledger[Manifest]):
         )
 
 
+def _layout_digest(layout: Layout) -> str:
+    """It is stored, so it must not change when a later release gives layouts more fields."""
+    tables = [
+        (
+            t.name,
+            t.rows,
+            t.dim,
+            t.slots,
+            t.optimizer,
+            t.gradient_accumulation,
+            sorted(t.hyperparameters.items()),
+            sorted(t.keys.items()),
+        )
+        for t in layout.tables
+    ]
+    placement, job = layout.placement, layout.job
+    stacks = [
+        (s.name, s.rows_per_shard, s.width, [(m.table, m.padded_rows, m.offset, m.rotation) for m in s.members])
+        for s in placement.stacks
+    ]
+    shards = placement.sharding, placement.num_shards, placement.cores_per_device
+    return digest(encode([tables, shards, stacks, job and (job.hosts, job.sharding)]))
+
+
 def first_manifest(layout: Layout) -> Manifest:
-    return Manifest(FORMAT, FORMAT_VERSION, (), new_id(), 0, now(), digest(encode(layout)), layout)
+    return Manifest(FORMAT, FORMAT_VERSION, (), new_id(), 0, now(), _layout_digest(layout), layout)
 
 
 def existing_store(store: Location, layout: Layout) -> Manifest | None:
     """The store that has this layout already, or None if there is room for one. Anything else is refused."""
+    is_vacant = _Store(store).is_vacant()  # asked first: another process may be making the store right now
     if is_store(store):
         manifest = head(store)
-        if digest(encode(layout)) in (manifest.configured, digest(encode(manifest.layout))):
+        if _layout_digest(layout) in (manifest.configured, _layout_digest(manifest.layout)):
             return manifest
         raise RequestError(
             "this store is configured already, with another layout",
             file=store,
             remedy="configure a new store; `embedckpt inspect` shows the layout of this one",
         )
-    if not _Store(store).is_vacant():
+    if not is_vacant:
         raise RequestError("something that is not a store is in the way", file=store, remedy="name a new folder")
     return None
 

@@ -123,3 +123,24 @@ def test_a_later_format_asks_for_an_upgrade(change):
     Path("store/manifest.json").write_bytes(seal({**manifest, **change}))
     with pytest.raises(RequestError, match="upgrade"):
         embedckpt.inspect("store")
+
+
+@pytest.mark.parametrize("name", ["data/notes.csv", "manifest.json", "leases/1.json"])
+def test_a_folder_with_files_of_its_own_never_becomes_a_store(cli, name):
+    Path("project", name).parent.mkdir(parents=True)
+    Path("project", name).write_text("{}")
+    assert "in the way" in cli("configure", "project", "--layout", FOUR.config, code=2).err
+    assert files_below("project") == {name: b"{}"}
+
+
+def test_collection_deletes_only_what_is_ours():
+    Path("store/data/notes.csv").write_text("mine")
+    embedckpt.load("store", "new.npz")
+    assert Path("store/data/notes.csv").read_text() == "mine"
+
+
+def test_reading_a_store_adds_no_file_to_it():
+    embedckpt.convert("store", "copy", to="store")
+    before = files_below("copy")
+    embedckpt.retrieve("copy", "all.npz")
+    assert files_below("copy") == before

@@ -46,6 +46,11 @@ class Result:
         return statistics.median(self.times)
 
 
+def _environment() -> dict[str, str]:
+    """As for an installed package, whose bytecode is cached."""
+    return {**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONDONTWRITEBYTECODE": ""}
+
+
 @dataclass(frozen=True)
 class Bench:
     """The folder to work in, the size of the table, and the peers that are installed."""
@@ -56,7 +61,7 @@ class Bench:
     repeats: int = 3
     tensorflow_python: str | None = None
     jax_python: str | None = None
-    environment: dict[str, str] = field(default_factory=lambda: {**os.environ, "JAX_PLATFORMS": "cpu"})
+    environment: dict[str, str] = field(default_factory=_environment)
 
     def embedckpt(self, *arguments: object) -> list[object]:
         return [sys.executable, "-m", "embedckpt_cli", *arguments]

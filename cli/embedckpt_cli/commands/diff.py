@@ -15,7 +15,7 @@ from embedckpt_cli import drawing, options, text
 from embedckpt_cli.output import Voice
 
 if TYPE_CHECKING:
-    from embedckpt.operations.comparing import ArrayDiff
+    from embedckpt.operations.diff.comparing import ArrayDiff
 
 _MOST_SHOWN = 40
 

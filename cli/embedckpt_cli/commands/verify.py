@@ -13,7 +13,7 @@ from embedckpt_cli import drawing, options, text
 from embedckpt_cli.output import Voice
 
 if TYPE_CHECKING:
-    from embedckpt.operations.findings import Finding
+    from embedckpt.operations.verify.findings import Finding
 
 _EXIT_CODES = {"sound": 0, "bad_values": 1, "damaged": embedckpt.DamagedDataError.exit_code}
 _MOST_SHOWN = 40

@@ -15,10 +15,10 @@ from embedckpt.conventions.checkpoint_source import CheckpointSource, tensor_run
 from embedckpt.conventions.discovery import AmbiguousSlotsError
 from embedckpt.formats.base import Tensor
 from embedckpt.formats.extents import box_size
-from embedckpt.operations.findings import Finding, Outcome, damage
 from embedckpt.operations.options import Resources
 from embedckpt.operations.scanning import Section, Visit, run_visits
-from embedckpt.operations.value_scan import ValueScan
+from embedckpt.operations.verify.findings import Finding, Outcome, damage
+from embedckpt.operations.verify.value_scan import ValueScan
 from embedckpt.transfer.runner import read_window
 
 

@@ -11,11 +11,11 @@ from embedckpt.conventions.catalog import Holding, Source
 from embedckpt.conventions.native import NATIVE
 from embedckpt.layout.placement import Placement
 from embedckpt.operations.boundary import job
+from embedckpt.operations.inspect.stats import table_stats
 from embedckpt.operations.options import Resources, SourceOptions
 from embedckpt.operations.reports import PlacementSummary, SlotSummary, summarise_placement, summarise_slots
 from embedckpt.operations.selection import select_tables
 from embedckpt.operations.sources import open_source
-from embedckpt.operations.stats import table_stats
 from embedckpt.storage.location import PathLike
 from embedckpt.store.source import StoreSource
 

@@ -11,13 +11,13 @@ from embedckpt.backup.repository import REMEDY, Repository
 from embedckpt.backup.snapshots import Shelf, Snapshot
 from embedckpt.backup.source import open_snapshot
 from embedckpt.common.errors import DamagedDataError, RequestError
-from embedckpt.operations.audit import Subject, audit, finding_of, raise_if_collected
-from embedckpt.operations.findings import Finding, Outcome, damage
 from embedckpt.operations.options import Resources, SourceOptions
 from embedckpt.operations.scanning import Section
 from embedckpt.operations.selection import select_tables
 from embedckpt.operations.sources import hints_of
-from embedckpt.operations.value_scan import ValueScan
+from embedckpt.operations.verify.audit import Subject, audit, finding_of, raise_if_collected
+from embedckpt.operations.verify.findings import Finding, Outcome, damage
+from embedckpt.operations.verify.value_scan import ValueScan
 from embedckpt.storage.location import Location
 from embedckpt.store.inventory import Item
 from embedckpt.store.tables import Layer

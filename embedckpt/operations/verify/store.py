@@ -7,12 +7,12 @@ from contextlib import suppress
 
 from embedckpt.common.errors import DamagedDataError, quoted
 from embedckpt.formats.registry import wrong_step
-from embedckpt.operations.audit import Subject, audit, finding_of, raise_if_collected
-from embedckpt.operations.findings import Outcome, damage
 from embedckpt.operations.options import Resources
 from embedckpt.operations.scanning import Section, loaded_sections
 from embedckpt.operations.selection import select_tables
-from embedckpt.operations.value_scan import ValueScan
+from embedckpt.operations.verify.audit import Subject, audit, finding_of, raise_if_collected
+from embedckpt.operations.verify.findings import Outcome, damage
+from embedckpt.operations.verify.value_scan import ValueScan
 from embedckpt.storage.location import Location
 from embedckpt.store.inventory import Folder, inventory
 from embedckpt.store.manifest import Manifest

@@ -14,10 +14,10 @@ from embedckpt.common.errors import DamagedDataError, EmbedckptError, RequestErr
 from embedckpt.conventions.catalog import Part, Source
 from embedckpt.conventions.native import NATIVE, PLAIN
 from embedckpt.layout.optimizers import PARAMETERS
-from embedckpt.operations.findings import Finding, Outcome, damage
-from embedckpt.operations.global_step import global_step
 from embedckpt.operations.options import Resources
 from embedckpt.operations.scanning import Section, Visit, run_visits
+from embedckpt.operations.verify.findings import Finding, Outcome, damage
+from embedckpt.operations.verify.global_step import global_step
 from embedckpt.transfer.runner import read_window
 
 #: A slot as (table, slot), or another tensor as (None, key).

@@ -11,8 +11,8 @@ import numpy as np
 from embedckpt.analysis.tally import Tally
 from embedckpt.common.errors import DamagedDataError
 from embedckpt.common.ranges import as_slice, split
-from embedckpt.operations.findings import Finding, damage
 from embedckpt.operations.options import Resources, budget_of
+from embedckpt.operations.verify.findings import Finding, damage
 from embedckpt.store.digests import MissingFileError
 from embedckpt.store.integrity import Fault, check_file, files_of
 from embedckpt.store.inventory import Item

@@ -9,8 +9,8 @@ from typing import Literal, TypeAlias
 from embedckpt.analysis.comparison import Comparison, Tolerance, is_number
 from embedckpt.common.dtypes import ENCODED, numpy_dtype
 from embedckpt.common.ranges import intersect
+from embedckpt.operations.diff.pairing import Operand
 from embedckpt.operations.options import Resources
-from embedckpt.operations.pairing import Operand
 from embedckpt.operations.scanning import Visit, run_visits
 
 Status: TypeAlias = Literal["equal", "different", "only_in_a", "only_in_b"]

@@ -13,9 +13,8 @@ from embedckpt.conventions.row_order import unknown_order
 from embedckpt.layout.hyperparameters import MULTIPLY_LINEAR
 from embedckpt.layout.optimizers import PARAMETERS
 from embedckpt.operations.boundary import job
-from embedckpt.operations.comparing import ArrayDiff, Match, Status, compare
-from embedckpt.operations.options import Resources, SourceOptions
-from embedckpt.operations.pairing import (
+from embedckpt.operations.diff.comparing import ArrayDiff, Match, Status, compare
+from embedckpt.operations.diff.pairing import (
     Side,
     TablePair,
     descriptions,
@@ -23,6 +22,7 @@ from embedckpt.operations.pairing import (
     pair_slots,
     pair_tables,
 )
+from embedckpt.operations.options import Resources, SourceOptions
 from embedckpt.operations.selection import select_tables
 from embedckpt.operations.sources import as_sequence, open_source
 from embedckpt.storage.location import PathLike

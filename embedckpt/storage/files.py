@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import BinaryIO, Protocol, TypeAlias
 
 import numpy as np
@@ -29,6 +30,21 @@ class Readable(Protocol):
 
     def read_into(self, offset: int, out: Bytes) -> None:
         """Fill `out` with the bytes at `offset`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Section:
+    """A `Readable` that is `size` bytes at `offset` of another."""
+
+    file: Readable
+    offset: int
+    size: int
+
+    def __str__(self) -> str:
+        return str(self.file)
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        self.file.read_into(self.offset + offset, out)
 
 
 def read_fully(fd: int, offset: int, out: Bytes) -> bool:

@@ -18,7 +18,7 @@ from embedckpt.common.errors import (
     RequestError,
     StorageError,
 )
-from embedckpt.storage.files import Bytes, InputFile, Readable
+from embedckpt.storage.files import Bytes, InputFile, Readable, Section
 from embedckpt.storage.location import Location
 
 OCDBT_MANIFEST = "manifest.ocdbt"
@@ -43,21 +43,6 @@ class Held:
 
     def read_into(self, offset: int, out: Bytes) -> None:
         memoryview(out)[:] = memoryview(self.data)[offset : offset + len(out)]  # type: ignore[arg-type]
-
-
-@dataclass(frozen=True, slots=True)
-class Span:
-    """A range of a file."""
-
-    file: Readable
-    offset: int
-    size: int
-
-    def __str__(self) -> str:
-        return str(self.file)
-
-    def read_into(self, offset: int, out: Bytes) -> None:
-        self.file.read_into(self.offset + offset, out)
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +99,7 @@ def ocdbt_values(folder: Location, files: Mapping[str, InputFile]) -> dict[str, 
             _, base, relative, offset, size = entry["indirect_value"].split(":")
             path = unquote(base + relative, errors="surrogateescape")
             file = files.get(path)
-            values[name] = Span(file, int(offset), int(size)) if file else _Lost(f"{label}/{path}", int(size))
+            values[name] = Section(file, int(offset), int(size)) if file else _Lost(f"{label}/{path}", int(size))
     except ValueError as error:
         raise tensorstore_failure(error, "the OCDBT database cannot be read", folder) from error
     finally:

@@ -16,8 +16,8 @@ from embedckpt.formats.base import Box, Tensor
 from embedckpt.formats.extents import describe_box
 from embedckpt.formats.orbax.documents import COPY_AGAIN
 from embedckpt.formats.orbax.zarr import Shards, ZarrArray, grid
-from embedckpt.storage.files import Readable
-from embedckpt.storage.kvstore import Span, read_range
+from embedckpt.storage.files import Readable, Section
+from embedckpt.storage.kvstore import read_range
 from embedckpt.storage.location import Location
 
 CRC_SIZE = 4
@@ -91,7 +91,7 @@ def _chunk(array: StoredArray, box: Box, value: Readable | None) -> Chunk:
     size = value.size - CRC_SIZE * zarr.crc
     if size <= 0 or (not zarr.zstd and size != zarr.chunk_nbytes):
         raise array.damage("has a chunk of the wrong size", box, value, f"{value.size:,} bytes")
-    return Chunk(box, Span(value, 0, size), _stored_crc(value, size)) if zarr.crc else Chunk(box, value)
+    return Chunk(box, Section(value, 0, size), _stored_crc(value, size)) if zarr.crc else Chunk(box, value)
 
 
 def _stored_crc(value: Readable, offset: int) -> int:
@@ -117,4 +117,4 @@ def _in_shard(array: StoredArray, shards: Shards, shard: Sequence[int], value: R
             continue
         if entry != _ABSENT and sum(entry) > value.size:
             raise array.damage("has a shard index that points past its end", box, value)
-        yield _chunk(array, box, None if entry == _ABSENT else Span(value, *entry))
+        yield _chunk(array, box, None if entry == _ABSENT else Section(value, *entry))

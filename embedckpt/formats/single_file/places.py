@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from embedckpt.formats.extents import Tiling
-from embedckpt.formats.single_file.streams import Section
-from embedckpt.storage.files import InputFile, Readable
+from embedckpt.storage.files import InputFile, Readable, Section
 from embedckpt.storage.location import Location
 
 

@@ -5,29 +5,13 @@ from __future__ import annotations
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from embedckpt.common.errors import EmbedckptError
 from embedckpt.common.sizes import format_size
 from embedckpt.formats.base import MAX_HEADER_SIZE
 from embedckpt.formats.single_file.reading import damage
-from embedckpt.storage.files import Bytes, Readable
-
-
-@dataclass(frozen=True, slots=True)
-class Section:
-    """A `Readable` that is `size` bytes at `offset` of another."""
-
-    file: Readable
-    offset: int
-    size: int
-
-    def __str__(self) -> str:
-        return str(self.file)
-
-    def read_into(self, offset: int, out: Bytes) -> None:
-        self.file.read_into(self.offset + offset, out)
+from embedckpt.storage.files import Readable
 
 
 def read_bytes(file: Readable, offset: int, size: int) -> bytes:

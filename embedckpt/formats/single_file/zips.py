@@ -14,8 +14,8 @@ from embedckpt.common.ranges import split
 from embedckpt.common.sizes import KIB, MIB
 from embedckpt.formats.extents import crc_of
 from embedckpt.formats.single_file.reading import damage, head
-from embedckpt.formats.single_file.streams import Section, Stream, read_bytes
-from embedckpt.storage.files import InputFile, Readable
+from embedckpt.formats.single_file.streams import Stream, read_bytes
+from embedckpt.storage.files import InputFile, Readable, Section
 from embedckpt.storage.location import Location
 from embedckpt.storage.scratch import ScratchFile
 

@@ -59,9 +59,15 @@ def rounded(values, dtype):
 def old_ids_of(edit, rows):
     if "old_vocabulary" not in edit:
         return [row if row < rows else -1 for row in range(edit.get("rows", rows))]
-    before, after = edit.get("oov_before", 0), edit.get("oov_after", 0)
+    before, after, new_before, new_after = (
+        edit.get(f"{table}_oov_{end}", edit.get(f"oov_{end}", 0))
+        for table in ("old", "new")
+        for end in ("before", "after")
+    )
     numbers = {token: before + number for number, token in enumerate(edit["old_vocabulary"])}
-    return [*range(before), *(numbers.get(token, -1) for token in edit["new_vocabulary"]), *range(rows - after, rows)]
+    first = range(before) if before == new_before else [-1] * new_before
+    last = range(rows - after, rows) if after == new_after else [-1] * new_after
+    return [*first, *(numbers.get(token, -1) for token in edit["new_vocabulary"]), *last]
 
 
 def expected_after(arrays, **tables):

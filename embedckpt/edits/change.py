@@ -4,32 +4,38 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from embedckpt.common.errors import RequestError, quoted
+from embedckpt.common.errors import RequestError, listed, quoted
 from embedckpt.common.records import encode
 from embedckpt.conventions.catalog import Holding
 from embedckpt.edits.edit import Edit, NewRows
-from embedckpt.edits.rows import Afford, Rows, rows_for
+from embedckpt.edits.rows import Afford, Rows, oov_notes, rows_for
 from embedckpt.edits.slots import (
     ACCUMULATORS,
     DERIVED_WITH,
     FTRL,
+    FTRL_NUMBERS,
     LINEARS,
     Recipe,
     as_trained,
     ftrl_settings,
+    initial_notes,
     recipes_for,
     slot_notes,
     with_optimizer,
 )
+from embedckpt.layout.hyperparameters import Hyperparameters
 from embedckpt.layout.optimizers import PARAMETERS
 from embedckpt.layout.table import Table
 from embedckpt.optimizers.settings import Settings
 
-# Checkpoints record hyperparameters as float32.
-_SAME_SETTING = 2.0**-23
+
+def _differing(first: Hyperparameters, second: Hyperparameters, names: Iterable[str]) -> list[str]:
+    """Those of `names` that both have, with other values. Checkpoints record them as float32."""
+    shared = (name for name in names if name in first and name in second)
+    return [name for name in shared if not math.isclose(first[name], second[name], rel_tol=2.0**-23)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,9 +58,7 @@ class Change:
 
     def contradicted(self, table: Table) -> list[str]:
         """The settings that linears are derived with, and that `table` has otherwise."""
-        used, stated = self.settings.values if self.settings else {}, table.hyperparameters
-        names = (name for name in DERIVED_WITH if name in used and name in stated)
-        return [name for name in names if not math.isclose(used[name], stated[name], rel_tol=_SAME_SETTING)]
+        return _differing(self.settings.values if self.settings else {}, table.hyperparameters, DERIVED_WITH)
 
     @property
     def novelty(self) -> tuple[object, ...]:
@@ -66,10 +70,7 @@ class Change:
         is_changed = (
             (old.optimizer, self.before.dtypes) != (new.optimizer, self.after.dtypes)
             or any(recipe.action != "carried" for recipe in self.recipes.values())
-            or any(
-                not math.isclose(value, new.hyperparameters[name], rel_tol=_SAME_SETTING)
-                for name, value in old.hyperparameters.items()
-            )
+            or _differing(old.hyperparameters, new.hyperparameters, old.hyperparameters)
         )
         return (new.optimizer, *self.after.dtypes.items(), *sorted(new.hyperparameters.items())) if is_changed else ()
 
@@ -99,7 +100,17 @@ def plan_change(edit: Edit, before: Holding, afford: Afford) -> Change:
         keys={slot: key for slot, recipe in recipes.items() if (key := before.keys.get(recipe.source or ""))},
         lineage=before.lineage and hashlib.sha256(account).hexdigest()[:32],
     )
-    warnings: tuple[str, ...] = ()
+    notes = (*oov_notes(edit), *initial_notes(new, recipes, rows.added > 0), *slot_notes(old, recipes, settings))
+    return Change(before, after, rows, new_rows, recipes, settings, notes, tuple(_warnings(edit, old, new, rows)))
+
+
+def _warnings(edit: Edit, old: Table, new: Table, rows: Rows) -> Iterator[str]:
     if edit.vocabularies and 2 * rows.kept < min(rows.old, rows.new):
-        warnings = (f"the vocabularies of {quoted(edit.table)} keep only {rows.kept:,} of its {rows.old:,} rows",)
-    return Change(before, after, rows, new_rows, recipes, settings, slot_notes(old, recipes, settings), warnings)
+        yield f"the vocabularies of {quoted(edit.table)} keep only {rows.kept:,} of its {rows.old:,} rows"
+    if old.optimizer == new.optimizer == FTRL and (
+        names := _differing(old.hyperparameters, new.hyperparameters, FTRL_NUMBERS)
+    ):
+        yield (
+            f"table {quoted(edit.table)} keeps linears that were trained with another {listed(names)}, "
+            "so FTRL may move each weight when it is next touched"
+        )

@@ -25,12 +25,18 @@ class NewRows:
 
 
 @dataclass(frozen=True, slots=True)
+class Listing:
+    """A table's rows: `before` without a token, one for each token of `file`, and `after` more without."""
+
+    file: Location
+    before: int = 0
+    after: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Vocabularies:
-    old: Location
-    new: Location
-    #: The rows before and after the tokens, in the old table and in the new one alike.
-    oov_before: int = 0
-    oov_after: int = 0
+    old: Listing
+    new: Listing
     whitespace: Whitespace = None
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from embedckpt.common.errors import RequestError, listed, quoted, suggestion
-from embedckpt.edits.edit import Edit, NewRows, Vocabularies, Whitespace
+from embedckpt.edits.edit import Edit, Listing, NewRows, Vocabularies, Whitespace
 from embedckpt.layout.files.text import MAX_LAYOUT_SIZE, blaming, decode_text, within
 from embedckpt.layout.files.toml_reader import TABLE_KEYS, read_optimizer
 from embedckpt.layout.files.toml_section import Section, Spellings, parse_toml
@@ -19,9 +19,10 @@ from embedckpt.storage.location import Location
 T = TypeVar("T")
 Fields = Mapping[str, Section]
 
+_OOV_KEYS = [f"{table}oov_{end}" for table in ("", "old_", "new_") for end in ("before", "after")]
 _KEYS: Spellings = {
     **{key: TABLE_KEYS[key] for key in ("rows", "optimizer", "hyperparameters")},
-    **dict.fromkeys(("truncate", "new_rows", "stddev", "seed", "oov_before", "oov_after", "whitespace"), ()),
+    **dict.fromkeys(("truncate", "new_rows", "stddev", "seed", *_OOV_KEYS, "whitespace"), ()),
     **dict.fromkeys(("old_hyperparameters", "rename", "drop", "dtype"), ()),
     "old_vocabulary": ("old_vocab",),
     "new_vocabulary": ("new_vocab",),
@@ -88,14 +89,25 @@ def _read_edit(name: str, section: Section, file: Location) -> Edit:
 
 def _read_vocabularies(fields: Fields, folder: Location) -> Vocabularies | None:
     files = ("old_vocabulary", "new_vocabulary")
-    for key in (*files, "oov_before", "oov_after", "whitespace"):
+    for key in (*files, *_OOV_KEYS, "whitespace"):
         _needs(fields, key, *files)
     if files[0] not in fields:
         return None
-    old, new = (folder.follow(fields[key].text()) for key in files)
-    before, after = (fields[key].whole_number() if key in fields else 0 for key in ("oov_before", "oov_after"))
+    paths = (folder.follow(fields[key].text()) for key in files)
+    old, new = map(Listing, paths, _read_oov(fields, "oov_before"), _read_oov(fields, "oov_after"))
     whitespace = _choice(fields["whitespace"], "whitespace", _WHITESPACE) if "whitespace" in fields else None
-    return Vocabularies(old, new, before, after, whitespace)
+    return Vocabularies(old, new, whitespace)
+
+
+def _read_oov(fields: Fields, key: str) -> list[int]:
+    """The number in the old table and in the new one."""
+    pair = [f"old_{key}", f"new_{key}"]
+    for each in pair:
+        if each in fields and key in fields:
+            remedy = f"write either {key}, or {' and '.join(pair)}"
+            raise fields[each].error(f"{key} already gives the number for both tables", remedy=remedy)
+        _needs(fields, each, *pair)
+    return [section.whole_number() if (section := fields.get(each, fields.get(key))) else 0 for each in pair]
 
 
 def _read_new_rows(fields: Fields) -> NewRows | None:

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from embedckpt.common.dtypes import Array
+from embedckpt.common.errors import RequestError
 from embedckpt.common.ranges import ceil_div, split
 from embedckpt.common.sizes import MIB
 from embedckpt.conventions.catalog import Part, Source
@@ -61,6 +62,13 @@ def mean_row(source: Source, part: Part, threads: int) -> Array:
             sums = np.empty((ceil_div(len(ids), rows), part.dim))
             run_tasks(enumerate(split(ids, rows)), partial(add, sums), min(threads, len(sums)))
             total += sums.sum(axis=0)
+    if not np.isfinite(total).all():
+        raise RequestError(
+            "the weights have no finite mean to start new rows from",
+            tensor=part.table,
+            found=f"NaN or infinity in column {np.isfinite(total).argmin()}",
+            remedy='`embedckpt verify` finds such values; or use new_rows = "zeros" or "normal"',
+        )
     return total / len(part.ids)
 
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from embedckpt.common.dtypes import Array, as_bytes
-from embedckpt.common.errors import RequestError
-from embedckpt.edits.edit import Edit, Vocabularies
+from embedckpt.common.errors import RequestError, quoted
+from embedckpt.edits.edit import Edit, Listing, Vocabularies
+from embedckpt.edits.gathering import BYTES_PER_ROW
 from embedckpt.edits.matching import match_tokens, memory_to_match
 from embedckpt.edits.vocabulary import Vocabulary
 
@@ -64,33 +65,48 @@ def rows_for(edit: Edit, old: int, afford: Afford) -> Rows:
 
 
 def _remapped(files: Vocabularies, old_rows: int, stated_rows: int | None, afford: Afford) -> Rows:
-    old, new = (Vocabulary(file, files.whitespace) for file in (files.old, files.new))
-    before, after = files.oov_before, files.oov_after
-    new_rows = before + new.count + after
+    was, now = files.old, files.new
+    old, new = (Vocabulary(each.file, files.whitespace) for each in (was, now))
+    new_rows = now.before + new.count + now.after
     if max(old.count, old_rows, new_rows) > MAX_REMAPPED_ROWS:
         raise RequestError("there are too many rows to remap", expected=f"at most {MAX_REMAPPED_ROWS:,}")
-    afford(memory_to_match(old, new) + 4 * min(before + after, old_rows))
-    if before + after >= old_rows:
-        raise _misfit(old, files, old_rows)
-    old_ids = np.empty(new_rows, np.int32)
-    tokens = old_ids[before : new_rows - after]
+    if was.before + was.after >= old_rows:
+        raise _misfit(was, old.count, old_rows)
+    afford(memory_to_match(old, new) + BYTES_PER_ROW * (now.before + now.after))
+    old_ids = np.full(new_rows, -1, np.int32)
+    tokens = old_ids[now.before : new_rows - now.after]
     match_tokens(old.load(), new.load(), tokens)  # first, since a repeated line is the better account of a misfit
-    for vocabulary, rows in ((old, old_rows), (new, stated_rows or new_rows)):
-        if before + vocabulary.count + after != rows:
-            raise _misfit(vocabulary, files, rows)
-    np.add(tokens, before, out=tokens, where=tokens >= 0)
-    old_ids[:before], old_ids[new_rows - after :] = np.arange(before), np.arange(old_rows - after, old_rows)
+    for listing, count, rows in ((was, old.count, old_rows), (now, new.count, stated_rows or new_rows)):
+        if listing.before + count + listing.after != rows:
+            raise _misfit(listing, count, rows)
+    np.add(tokens, was.before, out=tokens, where=tokens >= 0)
+    # With another number of buckets, unknown tokens hash to other ones. Those rows are then new.
+    if was.before == now.before:
+        old_ids[: now.before] = np.arange(was.before, dtype=np.int32)
+    if was.after == now.after:
+        old_ids[new_rows - now.after :] = np.arange(old_rows - was.after, old_rows, dtype=np.int32)
     kept = int(np.count_nonzero(old_ids >= 0))
     is_resize = np.array_equal(old_ids[:kept], np.arange(kept, dtype=np.int32))
     return Rows(old_rows, new_rows, kept, None if is_resize else old_ids)
 
 
-def _misfit(vocabulary: Vocabulary, files: Vocabularies, rows: int) -> RequestError:
-    total = files.oov_before + vocabulary.count + files.oov_after
+def oov_notes(edit: Edit) -> Iterator[str]:
+    if files := edit.vocabularies:
+        ends = ("before", files.old.before, files.new.before), ("after", files.old.after, files.new.after)
+        for end, old, new in ends:
+            if old and new and old != new:
+                yield (
+                    f"table {quoted(edit.table)}: the rows {end} the tokens go from {old:,} to {new:,}, so unknown "
+                    "tokens hash to other ones, and all of them start as new rows"
+                )
+
+
+def _misfit(listing: Listing, tokens: int, rows: int) -> RequestError:
     return RequestError(
-        f"vocabulary {vocabulary.file} does not fit the table",
+        f"vocabulary {listing.file} does not fit the table",
         expected=f"{rows:,} rows",
-        found=f"{total:,}: {vocabulary.count:,} tokens, with {files.oov_before:,} rows before "
-        f"and {files.oov_after:,} after",
-        remedy="use the table's own vocabulary, and declare rows that have no token with oov_before and oov_after",
+        found=f"{listing.before + tokens + listing.after:,}: {tokens:,} tokens, with {listing.before:,} rows before "
+        f"and {listing.after:,} after",
+        remedy="use the table's own vocabulary, and declare rows that have no token with oov_before and oov_after; "
+        "if their number changes, with old_oov_after and new_oov_after, and so on",
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -17,7 +17,9 @@ from embedckpt.optimizers.settings import NOT_APPLIED, Settings, resolve_setting
 
 FTRL, LINEARS, ACCUMULATORS, RATE = "ftrl", "linears", "accumulators", "learning_rate"
 
-DERIVED_WITH = (RATE, "l1", "l2", "beta", "learning_rate_power", MULTIPLY_LINEAR)
+#: What FTRL rebuilds a weight with.
+FTRL_NUMBERS = (RATE, "l1", "l2", "beta", "learning_rate_power")
+DERIVED_WITH = (*FTRL_NUMBERS, MULTIPLY_LINEAR)
 
 #: Each set is one quantity, as (optimizer, slot). A name proves nothing: Adam's `momenta` are not Momentum's.
 _SAME_MEANING = (
@@ -132,6 +134,13 @@ def ftrl_settings(table: Table) -> Settings:
     return resolve_settings(FTRL, given, table=table.name)
 
 
+def initial_notes(new: Table, recipes: Mapping[str, Recipe], adds_rows: bool) -> Iterator[str]:
+    """Initial values other than 0 are a job's own choice, which few checkpoints record."""
+    for slot, usual in OPTIMIZERS[new.optimizer].slots.items():
+        if usual and (adds_rows or recipes[slot].action == "started") and f"initial_{slot}" not in new.hyperparameters:
+            yield f"table {quoted(new.name)}: new {slot} start at {usual:g} (assumed: initial_{slot})"
+
+
 def slot_notes(old: Table, recipes: Mapping[str, Recipe], settings: Settings | None) -> tuple[str, ...]:
     """What was assumed, and by what slots are multiplied."""
     table, notes = f"table {quoted(old.name)}", []
@@ -141,7 +150,7 @@ def slot_notes(old: Table, recipes: Mapping[str, Recipe], settings: Settings | N
             if slot == LINEARS and MULTIPLY_LINEAR not in old.hyperparameters:
                 notes.append(f"{table}: false is assumed for the source's {MULTIPLY_LINEAR}; see old_hyperparameters")
     if settings:
-        used = ", ".join(f"{name} = {settings[name]:g}" for name in DERIVED_WITH if name != MULTIPLY_LINEAR)
+        used = ", ".join(f"{name} = {settings[name]:g}" for name in FTRL_NUMBERS)
         assumed = [name for name in settings.assumed if name in DERIVED_WITH]
         notes.append(f"{table}: linears are derived for {used}" + f" (assumed: {listed(assumed)})" * bool(assumed))
     return tuple(notes)

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from embedckpt.common.errors import RequestError
 from embedckpt.conventions.catalog import Part, Source, Target
 from embedckpt.edits.table import EditedTable
 from embedckpt.storage.scratch import Scratch
@@ -74,6 +75,9 @@ def copy_in_stages(
                 if not uses[table, slot]:
                     table.release(slot)
             start, done = stop, done + stage.nbytes
+    except RequestError:
+        source.check()  # a value that is refused may be one that was damaged
+        raise
     finally:
         for table, slot in uses:
             table.release(slot)

@@ -48,11 +48,11 @@ class EditedTable:
         self._scattered: dict[str, ScratchFile] = {}
         self._mean: Array | None = None
         self._lock = threading.Lock()
-        #: For each slot whose kept rows are rounded, the largest error so far.
+        #: For each slot that is rounded to a narrower dtype, the largest error so far.
         self.errors = {
             slot: 0.0
             for slot, recipe in change.recipes.items()
-            if recipe.source and can_lose(before.dtypes[recipe.source], recipe.dtype)
+            if recipe.action != "started" and can_lose(before.dtypes[recipe.source or PARAMETERS], recipe.dtype)
         }
 
     @property
@@ -79,7 +79,8 @@ class EditedTable:
         """Make the passes over the source that must come before any window of this slot."""
         before = self.change.before
         if self._lacks_mean(slot):
-            self._mean = mean_row(self._source, before.part(PARAMETERS), budget.threads)
+            with within(f"table {quoted(before.table.name)}"):
+                self._mean = mean_row(self._source, before.part(PARAMETERS), budget.threads)
         for each in self._unscattered(slot):
             assert self._gatherer
             file = self._scattered[each] = scratch.file(f"{before.table.name}/{each}")
@@ -106,7 +107,7 @@ class EditedTable:
         if recipe.action == "derived":
             weights, accumulators = (self._piece_of(each, ids) for each in (PARAMETERS, ACCUMULATORS))
             for tile in self._tiles(len(ids)):
-                out[tile] = self._linears(weights[tile], accumulators[tile])
+                self._round_and_record(slot, out[tile], self._linears(weights[tile], accumulators[tile]))
         elif recipe.source is None:
             out[...] = self._initial(slot)
         else:
@@ -133,15 +134,19 @@ class EditedTable:
             added = np.arange(len(kept), len(ids))
         if is_exact:
             return added
-        values[added], largest = 0, 0.0
-        with within(f"slot {quoted(slot)}"), np.errstate(all="ignore"):
+        values[added] = 0
+        with np.errstate(all="ignore"):
             for tile in self._tiles(len(ids)):
                 exact = values[tile] if recipe.action == "carried" else values[tile].astype(np.float64) * recipe.factor
-                largest = max(largest, round_into(out[tile], exact))
+                self._round_and_record(slot, out[tile], exact)
+        return added
+
+    def _round_and_record(self, slot: str, out: Array, values: Array) -> None:
+        with within(f"slot {quoted(slot)}"):
+            error = round_into(out, values)
         with self._lock:
             if slot in self.errors:
-                self.errors[slot] = max(self.errors[slot], largest)
-        return added
+                self.errors[slot] = max(self.errors[slot], error)
 
     def _new_rows(self, slot: str, ids: Array) -> Array:
         """The values of these new ids, or one row for them all."""
@@ -152,7 +157,7 @@ class EditedTable:
             return self._rounded(slot, self._mean)
         if (table.optimizer, slot) != (FTRL, LINEARS):
             return self._initial(slot)
-        return self._linears(self._new_rows(PARAMETERS, ids), self._initial(ACCUMULATORS))
+        return self._rounded(slot, self._linears(self._new_rows(PARAMETERS, ids), self._initial(ACCUMULATORS)))
 
     def _initial(self, slot: str) -> Array:
         return self._rounded(slot, np.array([self.change.after.table.initial_value(slot)]))
@@ -160,8 +165,8 @@ class EditedTable:
     def _linears(self, weights: Array, accumulators: Array) -> Array:
         """From the weights and accumulators as they are written, so that those are what FTRL keeps."""
         if self.change.settings is None:  # the weights are zeros
-            return self._rounded(LINEARS, np.zeros(1))
-        return self._rounded(LINEARS, ftrl_linears_for(weights, accumulators.astype(np.float64), self.change.settings))
+            return np.zeros(1)
+        return ftrl_linears_for(weights, accumulators.astype(np.float64), self.change.settings)
 
     def _rounded(self, slot: str, values: Array) -> Array:
         out = np.empty(values.shape, numpy_dtype(self.change.recipes[slot].dtype))

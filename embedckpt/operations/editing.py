@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -19,6 +19,7 @@ from embedckpt.edits.stacks import restacked
 from embedckpt.edits.table import EditedTable
 from embedckpt.formats.registry import SINGLE_FILE
 from embedckpt.layout.layout import Layout
+from embedckpt.layout.table import Table
 from embedckpt.operations.edited_job import EditedJob
 from embedckpt.operations.options import Resources, SourceOptions, budget_of
 from embedckpt.operations.reordering import check_edited_state
@@ -71,6 +72,7 @@ def apply_edits(
             *before.warnings,
             *(warning for change in changes.values() for warning in change.warnings),
             *check_edited_state(before, tables, changes),
+            *_left_behind(before.tables, changes),
         ),
     )
     design = None
@@ -128,6 +130,17 @@ def _plan_changes(cargo: Catalog, edits: Mapping[str, Edit], resources: Resource
             change = changes[edit.table] = plan_change(edit, holding, afford)
             held += 0 if change.rows.old_ids is None else BYTES_PER_ROW * change.rows.new
     return changes, held
+
+
+def _left_behind(tables: Sequence[Table], changes: Mapping[str, Change]) -> Iterator[str]:
+    """A table named after another and as long, such as its frequencies, is likely to go by the same ids."""
+    moved = {name: change.rows.old for name, change in changes.items() if change.rows.are_changed}
+    for name, rows in moved.items():
+        if others := [t.name for t in tables if t.rows == rows and t.name not in moved and name in t.name]:
+            yield (
+                f"table {listed(others)} keeps the {rows:,} rows that table {quoted(name)} had; "
+                "if they share their ids, give it the same edit"
+            )
 
 
 def _with_origin(cargo: Catalog, design: Design, source: Catalog, tables_only: bool) -> tuple[Catalog, Catalog]:

@@ -60,6 +60,9 @@ VOCABULARIES = 'old_vocabulary = "abc.txt"\nnew_vocabulary = "abc.txt"\n'
         (f"[tables.item]\n{VOCABULARIES}", ["does not fit", "4 rows", "3 tokens"]),
         (f"[tables.user]\n{VOCABULARIES}rows = 5", ["does not fit", "5 rows"]),
         (f"[tables.user]\n{VOCABULARIES}oov_after = 1_000_000", ["does not fit"]),
+        (f"[tables.user]\n{VOCABULARIES}new_oov_after = 1", ["line 4", "needs old_oov_after"]),
+        (f"[tables.user]\n{VOCABULARIES}oov_after = 0\nnew_oov_after = 1", ["line 5", "for both tables"]),
+        (f"[tables.user]\n{VOCABULARIES}old_oov_after = 0\nnew_oov_after = 2_000_000_000", ["--max-memory"]),
         ('[tables.item]\nold_vocabulary = "no"\nnew_vocabulary = "no"', ["not a vocabulary file"]),
         ("[tables.a.b]\nrows = 1", ['[tables."a.b"]']),
         ('[[tables]]\nname = "item"', ["[tables.NAME]"]),
@@ -224,11 +227,26 @@ def test_state_of_a_table_is_never_left_stale(cli, tmp_path):
         cli("convert", "in.npz", f"only-{key}.npz", "--edits", edits, "--tables-only")
 
 
-def test_damage_is_found_even_in_rows_that_are_dropped(cli, tmp_path):
+def test_a_table_that_may_share_the_edited_ids_is_warned_of(cli, tmp_path):
+    command = "convert", FOUR.path, "out", *FOUR.source_flags, "--dry-run", "--edits"
+    assert '"item_frequency" keeps the 37 rows' in cli(*command, write_edits(tmp_path, item=GROW)).err
+    assert not cli(*command, write_edits(tmp_path, item=GROW, item_frequency=GROW)).err
+
+
+def test_a_dry_run_refuses_derived_linears_that_overflow(cli, small, tmp_path):
+    edits = write_edits(tmp_path, item={"optimizer": "ftrl", "hyperparameters": {"lr": 1e-6}, "dtype": "float16"})
+    assert "too large for float16" in cli("convert", small, "out.npz", "--edits", edits, "--dry-run", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("edit", "value"),
+    [({"rows": 2, "truncate": True}, 1), ({"dtype": "float16"}, 1e30), ({"rows": 999, "new_rows": "mean"}, np.nan)],
+)
+def test_damage_is_found_in_rows_that_are_dropped_or_refused(cli, tmp_path, edit, value):
     case = Case("tf2-mid-level")
     data = next(Path(shutil.copytree(case.folder, "in")).glob("*.data-*"))
     data.chmod(0o644)
     row = case.expected["video/parameters"][20].tobytes()
-    data.write_bytes(data.read_bytes().replace(row, row[::-1]))
-    cli("convert", "in", "out", "--edits", write_edits(tmp_path, video={"rows": 2, "truncate": True}), code=3)
+    data.write_bytes(data.read_bytes().replace(row, np.float32(value).tobytes() + row[4:]))
+    cli("convert", "in", "out", "--edits", write_edits(tmp_path, video=edit), code=3)
     assert not Path("out/checkpoint").exists()

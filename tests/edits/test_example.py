@@ -24,7 +24,9 @@ def test_the_vocabulary_refresh(tmp_path):
     assert (len(keys), len(new["country/linears"]), len(new["user/momenta"])) == (3, 7, 128)
 
 
-def test_the_manuals_example_is_an_edits_file(tmp_path):
-    (text,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/edits.md").read_text("utf-8"), re.DOTALL)
-    (tmp_path / "edits.toml").write_text(text)
-    assert [edit.table for edit in read_edits(Location(str(tmp_path / "edits.toml")))] == ["item", "query", "country"]
+def test_the_manuals_examples_are_edits_files(tmp_path):
+    file, tables = tmp_path / "edits.toml", []
+    for text in re.findall(r"```toml\n(.*?)```", (ROOT / "docs/edits.md").read_text("utf-8"), re.DOTALL):
+        file.write_text(text)
+        tables.append([edit.table for edit in read_edits(Location(str(file)))])
+    assert tables == [["item", "query", "country"], ["query"]]

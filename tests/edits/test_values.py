@@ -62,6 +62,9 @@ def random_edit(rng, name, rows):
         new = [t for t in [*old, *(f"new{n}" for n in range(rng.integers(9)))] if rng.random() < 0.8] or ["only"]
         new = rng.permutation(new).tolist() if kind == 2 else new
         edit |= {"old_vocabulary": old, "new_vocabulary": new, "oov_before": before, "oov_after": after}
+        if rng.random() < 0.5:
+            key = ["oov_before", "oov_after"][rng.integers(2)]
+            edit |= {f"old_{key}": edit.pop(key), f"new_{key}": int(rng.integers(4))}
     edit["new_rows"] = ["zeros", "mean", "normal"][rng.integers(3)]
     edit |= {"stddev": 0.5, "seed": int(rng.integers(2**62))} if edit["new_rows"] == "normal" else {}
     edit |= [{}, {"optimizer": "ftrl"}, {"optimizer": "adagrad"}][rng.integers(3)]
@@ -93,7 +96,7 @@ def test_random_edits_across_placements(tmp_path, monkeypatch, seed):
         edits = {name: {key: v for key, v in edit.items() if key != "dtype"} for name, edit in edits.items()}
     convert = partial(embedckpt.convert, source, output, edits=write_edits(tmp_path, **edits), **form)
     if (form or FORMS[seed % len(FORMS)]) == MOD and any(edit.get("dtype") == "float16" for edit in edits.values()):
-        with pytest.raises(embedckpt.RequestError, match="cannot be mod-sharded in float16"):
+        with pytest.raises(embedckpt.RequestError, match=r"cannot be mod-sharded.*float16"):
             convert()
         convert = partial(convert, to="store")
     convert()
@@ -108,6 +111,51 @@ def test_rows_follow_their_tokens_in_every_slot(edit):
         assert new[slot].tobytes() == old[slot][[0, 3, 1]].tobytes() + np.full(3, fresh, np.float32).tobytes()
     (summary,) = report.edits
     assert (summary.rows_kept, summary.rows_added, summary.rows_dropped) == (3, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("oov", "expected"),
+    [
+        ({"oov_before": 1, "old_oov_after": 2, "new_oov_after": 2}, [10, 12, 11, 13, 14]),
+        ({"oov_before": 1, "old_oov_after": 2, "new_oov_after": 3}, [10, 12, 11, 0, 0, 0]),
+        ({"oov_before": 1, "old_oov_after": 2, "new_oov_after": 0}, [10, 12, 11]),
+        ({"old_oov_before": 1, "new_oov_before": 2, "oov_after": 2}, [0, 0, 12, 11, 13, 14]),
+        ({"old_oov_before": 3, "new_oov_before": 0, "old_oov_after": 0, "new_oov_after": 1}, [14, 13, 0]),
+    ],
+)
+def test_buckets_are_kept_only_if_their_number_is(edit, oov, expected):
+    old = {"parameters": column(10, 11, 12, 13, 14)}
+    new, report = edit(old, old_vocabulary="ab", new_vocabulary="ba", new_rows="zeros", **oov)
+    assert_same_bits(new, {"parameters": column(*expected)})
+    assert report.edits[0].rows_added == expected.count(0)
+    assert any("hash to other" in note for note in report.assumptions) == (expected.count(0) > 1)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_one_bad_weight_never_spreads_to_the_new_rows(edit, value):
+    with pytest.raises(embedckpt.RequestError, match='table "t": the weights have no finite mean'):
+        edit({"parameters": column(1, value)}, rows=3, new_rows="mean")
+
+
+def test_an_initial_value_is_said_to_be_assumed(edit):
+    old, grow = {"parameters": column(1), "accumulators": column(5)}, {"rows": 2, "new_rows": "zeros"}
+    assert "new accumulators start at 0.1" in edit(old, **grow)[1].assumptions[-1]
+    assert "new ms start at 1" in edit(old, optimizer="rmsprop")[1].assumptions[-1]
+    new, report = edit(old, **grow, hyperparameters={"initial_accumulators": 2})
+    assert (new["accumulators"][1], report.assumptions) == (2, ())
+
+
+def test_linears_carried_to_other_settings_are_warned_of(edit):
+    old = dict.fromkeys(["parameters", "accumulators", "linears"], column(4))
+    run = partial(edit, old, old_hyperparameters={"lr": 0.1, "l1": 0})
+    assert 'another "l1"' in run(hyperparameters={"lr": 0.1, "l1": 1})[1].warnings[0]
+    assert not run(hyperparameters={"lr": 0.1})[1].warnings
+
+
+def test_derived_linears_report_their_rounding(edit):
+    run = partial(edit, {"parameters": column(1)}, optimizer="ftrl", dtype="bfloat16")
+    new, report = run(hyperparameters={"lr": 0.3, "initial_accumulators": 1})
+    assert report.edits[0].slots[2].largest_error == pytest.approx(abs(float(new["linears"][0, 0]) + 1 / 0.3))
 
 
 @pytest.mark.parametrize("order", ["shuffled", "in order", "a few moved", "a tenth moved", "reversed"])
@@ -228,6 +276,14 @@ def test_overflow_is_refused_unless_its_row_is_dropped(edit, tmp_path, dtype, va
         edit(old, dtype=dtype)
     assert not (tmp_path / "out.npz").exists()
     assert edit(old, dtype=dtype, rows=1, truncate=True)[0]["parameters"] == 1
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_overflow_in_a_sound_source_is_not_taken_for_damage(tmp_path, form):
+    np.savez(tmp_path / "in.npz", **{f"{name}/parameters": np.full((40_000, 8), 1e9, "f4") for name in "tu"})
+    embedckpt.convert(tmp_path / "in.npz", tmp_path / "source", **form)
+    with pytest.raises(embedckpt.RequestError, match="too large for float16"):
+        embedckpt.convert(tmp_path / "source", tmp_path / "o.npz", edits=write_edits(tmp_path, t={"dtype": "float16"}))
 
 
 def test_steps_and_pending_gradients_are_never_narrowed(edit):

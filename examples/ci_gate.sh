@@ -25,6 +25,27 @@ check() {
     exit "$code"
 }
 
-check verify "$after"
+# verify_after OPTIONS...: verify what `diff` will read as B, by turning its --b- options into those of `verify`.
+verify_after() {
+    keep=false
+    for word; do
+        shift
+        if $keep; then
+            keep=false
+            set -- "$@" "$word"
+            continue
+        fi
+        case $word in
+        --b-layout* | --b-sharding* | --b-table*) word=--source-${word#--b-} ;;
+        --b-*) word=--${word#--b-} ;;
+        *) continue ;;
+        esac
+        case $word in *=* | --allow-mixed) ;; *) keep=true ;; esac
+        set -- "$@" "$word"
+    done
+    check verify "$after" "$@"
+}
+
+verify_after "$@"
 check diff "$before" "$after" "$@"
 echo "gate passed: $after is sound and equals $before"

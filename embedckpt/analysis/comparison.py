@@ -83,13 +83,15 @@ def _words(rows: Array) -> Array:
 
 def _gaps(a: Array, b: Array, tolerance: Tolerance) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
     """|a - b|, infinite between NaN and a number, and where the values disagree. Integers get no tolerance."""
-    are_integers = a.dtype.kind in "biu" and b.dtype.kind in "biu"
+    is_integer = a.dtype.kind in "biu", b.dtype.kind in "biu"
     wide = np.complex128 if "c" in (a.dtype.kind, b.dtype.kind) else np.float64
     with np.errstate(all="ignore"):
         x, y = a.astype(wide), b.astype(wide)
         gaps = np.abs(x - y)
-        if are_integers:
+        if all(is_integer):
             return np.maximum(gaps, a != b), a != b
+        if any(is_integer):
+            tolerance = Tolerance()
         apart = gaps > (tolerance.atol + tolerance.rtol * np.abs(y) if tolerance.rtol else tolerance.atol)
         if not math.isfinite(gaps.max()):
             odd = ~np.isfinite(gaps)

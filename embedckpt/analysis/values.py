@@ -53,21 +53,29 @@ class _Check:
 
 
 class TensorCheck(_Check):
-    """A floating-point tensor that belongs to no table, as one column."""
+    """A floating-point or complex tensor that belongs to no table, as one column."""
 
     def __init__(self, key: str) -> None:
         super().__init__()
         self._key = key
-        #: Whether it holds only zeros and hugely negative values, as a mask that is added to logits does.
-        self.could_be_mask = True
+        self._has_zeros = self._has_ordinary_values = False
+
+    @property
+    def could_be_mask(self) -> bool:
+        """Whether it holds zeros and, besides, only hugely negative values, as a mask that is added to logits does."""
+        return self._has_zeros and not self._has_ordinary_values
 
     def add(self, ids: range, window: Array) -> None:
+        if window.dtype.kind == "c":
+            window = window.view(window.real.dtype)
         with np.errstate(all="ignore"):
             for tile in tiles(*window.shape):
                 values = widened(window[tile])
                 _, high = self._extremes(self._key, ids[tile], values)
-                if self.could_be_mask and (high > 0 or not ((values == 0) | (values <= -HUGE)).all()):
-                    self.could_be_mask = False
+                if self._has_ordinary_values or high > 0 or not ((values == 0) | (values <= -HUGE)).all():
+                    self._has_ordinary_values = True
+                elif high == 0:
+                    self._has_zeros = True
 
 
 class TableCheck(_Check):

@@ -22,6 +22,12 @@ def test_the_gate_passes_only_a_sound_and_equal_migration(cli, tmp_path):
     np.savez("before.npz", **{"t/parameters": weights})
     cli("convert", "before.npz", "after", "--to", "tf", "--sharding", "mod", "--num-shards", 4)
     assert gate("before.npz", "after") == 0
+    for step, values in ((1, weights * np.nan), (2, weights)):
+        np.savez(f"{step}.npz", **{"t/parameters": values})
+        cli("backup", "create", "backups", f"{step}.npz")
+    first = cli("backup", "list", "backups", "--json").json["snapshots"][0]["id"]
+    assert gate("1.npz", "backups", "--atol", "0", "--b-snapshot", first, "--b-allow-mixed") == 1
+    assert json.loads((tmp_path / "reports" / "verify.json").read_text())["findings"][0]["kind"] == "nan"
     weights[9] += 1
     np.savez("before.npz", **{"t/parameters": weights})
     assert gate("before.npz", "after") == 1

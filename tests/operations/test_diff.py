@@ -211,3 +211,27 @@ def test_the_result_does_not_depend_on_threads_or_windows(tmp_path):
     first, *rest = (embedckpt.diff(*paths, resources=embedckpt.Resources(**each)) for each in limits)
     assert rest == [first, first]
     assert first.tables[0].slots[0].changed_rows == (a.view("u4") != b.view("u4")).any(axis=1).sum()
+
+
+def test_an_integer_gets_no_tolerance_against_a_float(cli):
+    save("a.npz", {"step": np.int64(5)})
+    cli("diff", "a.npz", save("b.npz", {"step": np.float32(5)}), "--atol", 2)
+    cli("diff", "a.npz", save("b.npz", {"step": np.float32(6)}), "--atol", 2, code=1)
+
+
+def test_a_table_that_is_left_out_is_no_other_tensor_on_the_other_side(cli, weights):
+    save("a.npz", u_parameters=weights, w_parameters=weights)
+    cli("convert", save("b.npz", {"w": weights + 1}, u_parameters=weights), "store", "--to", "store")
+    cli("diff", "a.npz", "store", code=1)
+    cli("diff", "a.npz", "store", "--table-name", "u")
+
+
+def test_a_chosen_table_is_compared_though_a_store_has_it_as_other_tensors(cli):
+    first, second = (table.name for table in embedckpt.inspect(FOUR.path).tables[:2])
+    cli("convert", FOUR.path, "store", "--to", "store", "--source-table", first, "--source-sharding", "div")
+    flags = ["--a-sharding", "div", "--tables-only", "--json"]
+    report = cli("diff", FOUR.path, "store", "--table-name", first, "--table-name", second, *flags).json
+    assert second in [tensor["name"] for tensor in report["other_tensors"]]
+    report = cli("diff", FOUR.path, "store", *flags).json
+    assert report["other_tensors"] == []
+    assert any(second in note for note in report["assumptions"])

@@ -225,3 +225,42 @@ def test_the_result_does_not_depend_on_threads_or_windows(tmp_path):
         assert rest == [first, first]
     summary = [(each.rows, each.first_ids, each.last_id) for each in embedckpt.verify(path).findings]
     assert summary == [(25, tuple(ids[:10]), ids[-1]) for ids in (nans, lost)]
+
+
+@pytest.mark.parametrize(
+    ("values", "kind", "ids"),
+    [
+        (np.float32([np.inf]), "infinity", [0]),
+        (np.float32([[-3e38]]), "huge", [0]),
+        (np.full(2, -np.inf, np.float32), "infinity", [0, 1]),
+        (np.complex64([1, complex(0, np.nan)]), "nan", [1]),
+    ],
+)
+def test_a_ruined_dense_weight_is_neither_limit_nor_mask(cli, values, kind, ids):
+    assert found(cli, save(table(), bias=values), code=1) == [(kind, "bias", ids)]
+
+
+def test_a_slot_of_integers_is_damage(cli):
+    assert found(cli, save({**table(), "accumulators": np.ones((ROWS, 4), np.int32)}), code=3)[0][0] == "damage"
+
+
+@pytest.mark.parametrize("value", [1, np.nan])
+def test_a_stack_that_nothing_describes_is_sound_only_if_all_of_it_is(cli, tmp_path, value):
+    arrays = table()
+    arrays["parameters"][3] = value
+    cli("convert", save(arrays), "out", "--to", "orbax", "--num-devices", 2, "--cores-per-device", 2)
+    (step,) = (tmp_path / "out").iterdir()
+    shutil.copytree(next(step.glob("*/_METADATA")).parent, "bare")
+    cli("backup", "create", "backups", "bare")
+    for path in ("bare", "backups"):
+        if value == 1:
+            assert "only searched for NaN" in cli("verify", path).err
+        else:
+            assert "--source-layout" in cli("verify", path, code=2).err
+
+
+def test_a_wrong_table_name_hides_no_damage_to_a_repository(cli, tmp_path):
+    cli("backup", "create", "backups", save(table()))
+    cli("verify", "backups", "--table-name", "other", code=2)
+    next((tmp_path / "backups").rglob("zarr.json")).unlink()
+    cli("verify", "backups", "--table-name", "other", code=3)

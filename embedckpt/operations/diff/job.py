@@ -21,6 +21,7 @@ from embedckpt.operations.diff.pairing import (
     overlooked_tables,
     pair_slots,
     pair_tables,
+    retract_guess,
 )
 from embedckpt.operations.options import Resources, SourceOptions
 from embedckpt.operations.selection import select_tables
@@ -88,10 +89,21 @@ def diff(
         first, second = (opener.open() for opener in openers)
         chosen = _chosen_names(first, second, table_names, table_ids)
         first, second = openers[0].with_tables_of(first, second), openers[1].with_tables_of(second, first)
-        pairs = [pair for pair in _table_pairs(first, second) if not chosen or chosen.intersection(pair.names)]
-        notes = [note for pair in pairs for note in _check_pair(pair, first, second)]
-        slots = [[Match(*each, tolerance) for each in pair_slots(pair, first, second)] for pair in pairs]
-        keys = [] if tables_only else list(dict.fromkeys([*first.others, *second.others]))
+        pairs, slots, notes, keys = list[TablePair](), list[list[Match]](), list[str](), list[str]()
+        for pair in pair_tables(first, second):
+            is_chosen = bool(chosen.intersection(pair.names))
+            if retracted := retract_guess(pair, first, second):
+                notes.append(f"{quoted(pair.names[0])} only looks like a table, and counts among the other tensors")
+                keys += retracted if is_chosen else ()
+                continue
+            # Also for a table that is left out, so that no tensor that stands for it counts as another.
+            operands = list(pair_slots(pair, first, second))
+            if is_chosen or not chosen:
+                notes += _check_pair(pair, first, second)
+                pairs.append(pair)
+                slots.append([Match(*each, tolerance) for each in operands])
+        if not tables_only:
+            keys = list(dict.fromkeys([*first.others, *second.others]))
         unrelated, reworded = descriptions(first.catalog, second.catalog)
         others = [Match(key, first.other(key), second.other(key), tolerance) for key in keys if key not in unrelated]
         if not slots and not others:
@@ -165,14 +177,6 @@ def _chosen_names(a: Side, b: Side, table_names: Sequence[str], table_ids: Seque
     tables = a.catalog.tables if table_ids else (*a.catalog.tables, *b.catalog.tables)
     with _speaking_of("a"):
         return {tables[number].name for number in select_tables(tables, table_names, table_ids, a.catalog.location)}
-
-
-def _table_pairs(a: Side, b: Side) -> Iterator[TablePair]:
-    for pair in pair_tables(a, b):
-        if pair.a and not pair.b and a.retract_guess(pair.a, b):
-            continue
-        if not (pair.b and not pair.a and b.retract_guess(pair.b, a)):
-            yield pair
 
 
 def _check_pair(pair: TablePair, a: Side, b: Side) -> Iterator[str]:

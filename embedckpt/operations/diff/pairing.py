@@ -78,15 +78,6 @@ class Side:
                 return Operand(self.source, Part.of(tensor), tensor.shape, width=tensor.shape[1])
         return None
 
-    def retract_guess(self, holding: Holding, other: Side) -> bool:
-        """Make other tensors of what only looked like a table, if that is what they are on the other side."""
-        if holding.named or not isinstance(self.source, CheckpointSource):
-            return False
-        if holding.keys[PARAMETERS] not in other.others:
-            return False
-        self.others |= {key: self.source.blueprint.tensors[key] for key in holding.keys.values()}
-        return True
-
 
 @dataclass(frozen=True, slots=True)
 class TablePair:
@@ -107,6 +98,17 @@ def pair_tables(a: Side, b: Side) -> list[TablePair]:
         renamed = next((by_key[key] for key in a.keys(holding, PARAMETERS) if by_key.get(key) in left), "")
         pairs.append(TablePair(holding, b.holdings.get(name) or left.pop(renamed, None)))
     return pairs + [TablePair(None, holding) for holding in left.values()]
+
+
+def retract_guess(pair: TablePair, a: Side, b: Side) -> list[str]:
+    """Make other tensors of what only looked like a table, if that is what the other side has. Returns their keys."""
+    holding, side, other = (pair.a, a, b) if pair.a else (pair.b, b, a)
+    if (pair.a and pair.b) or not holding or holding.named or not isinstance(side.source, CheckpointSource):
+        return []
+    if holding.keys[PARAMETERS] not in other.others:
+        return []
+    side.others |= {key: side.source.blueprint.tensors[key] for key in holding.keys.values()}
+    return list(holding.keys.values())
 
 
 def overlooked_tables(side: Side, other: Side) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from embedckpt.analysis.tally import Tally
+from embedckpt.common.dtypes import TABLE_DTYPES
 from embedckpt.common.errors import DamagedDataError, EmbedckptError, RequestError, listed, quoted
 from embedckpt.common.ranges import as_slice, intersect, positions, split
 from embedckpt.common.sizes import MIB
@@ -15,7 +16,7 @@ from embedckpt.conventions.checkpoint_source import CheckpointSource, tensor_run
 from embedckpt.conventions.discovery import AmbiguousSlotsError
 from embedckpt.formats.base import Tensor
 from embedckpt.formats.extents import box_size
-from embedckpt.operations.options import Resources
+from embedckpt.operations.options import Resources, SourceOptions
 from embedckpt.operations.scanning import Section, Visit, run_visits
 from embedckpt.operations.verify.findings import Finding, Outcome, damage
 from embedckpt.operations.verify.value_scan import ValueScan
@@ -23,9 +24,10 @@ from embedckpt.transfer.runner import read_window
 
 
 def verify_checkpoint(
-    source: CheckpointSource, numbers: Sequence[int], is_described: bool, limits: Resources
+    source: CheckpointSource, numbers: Sequence[int], options: SourceOptions, limits: Resources
 ) -> Outcome:
-    """`is_described` says that the user gave a layout or a row order. If that does not fit, the request is at fault."""
+    """If a layout or a row order that the user gave does not fit, the request is at fault."""
+    is_described = (options.layout, options.sharding) != (None, None)
     catalog, blueprint = source.catalog, source.blueprint
     holdings = [catalog.holdings[number] for number in numbers]
     outcome = _first_outcome(catalog, holdings)
@@ -36,8 +38,14 @@ def verify_checkpoint(
     for binding in bindings:
         for key in binding.keys.values():
             users[key].append(binding)
-    scan = ValueScan(source, sections)
+    unread = [blueprint.tensors[key] for key in keys if not users[key]]
+    scan = ValueScan(source, sections, unplaced=unread)
     run_visits(_with_gaps(source, scan, users), limits)
+    outcome.doubts += [
+        _doubt(holding.problem)
+        for holding in holdings
+        if holding.problem and any(map(scan.has_flaws, holding.keys.values()))
+    ]
 
     suspects = {_key_of(source, *name) for name in scan.failures}
     late = list(_failed_checks(source))
@@ -73,20 +81,34 @@ def _first_outcome(catalog: Catalog, holdings: Sequence[Holding]) -> Outcome:
         )
     if not all(holding.order_known for holding in holdings):
         outcome.assumptions.append("the partitions may be div or mod, so ids are positions in the order saved")
+    if not holdings:
+        outcome.assumptions.append("no tensor was taken for a table, so no slot was judged; --source-table names one")
     return outcome
+
+
+def _doubt(problem: EmbedckptError) -> RequestError:
+    return RequestError(
+        f"{problem.message}; it holds NaN, infinite or huge values, which are harmless only if they are padding",
+        file=problem.file,
+        tensor=problem.tensor,
+        expected=problem.expected,
+        found=problem.found,
+        remedy=problem.remedy,
+    )
 
 
 def _is_readable(source: CheckpointSource, holding: Holding, is_described: bool, outcome: Outcome) -> bool:
     """Whether its rows can be read by id. What is wrong with its form goes to the outcome."""
     name, problem = holding.table.name, holding.problem
-    shapes = {source.blueprint.tensors[key].shape for key in holding.keys.values()}
+    tensors = [source.blueprint.tensors[key] for key in holding.keys.values()]
+    fits = all(tensor.shape == tensors[0].shape and tensor.dtype in TABLE_DTYPES for tensor in tensors)
     absent = [slot for slot in holding.table.slots if slot not in holding.dtypes]
-    if problem and (isinstance(problem, DamagedDataError) or (holding.named and len(shapes) > 1)):
+    if problem and (isinstance(problem, DamagedDataError) or (holding.named and not fits)):
         outcome.findings.append(damage(problem, name))
     elif problem and not isinstance(problem, AmbiguousSlotsError):
         if is_described:
             raise problem
-        outcome.warnings.append(f"{problem.message}, so the values of {quoted(name)} were not checked")
+        outcome.warnings.append(f"{problem.message}, so {quoted(name)} was only searched for NaN and huge values")
     elif problem and not absent:
         outcome.warnings.append(f"{problem.message}; tensors that may be its slots are checked as other tensors")
     elif absent:
@@ -99,7 +121,7 @@ def _is_readable(source: CheckpointSource, holding: Holding, is_described: bool,
             outcome.findings.append(damage(error, name, absent[0]))
         else:  # weights alone are what is saved for serving
             outcome.warnings.append(error.message)
-    return len(shapes) == 1 and isinstance(problem, AmbiguousSlotsError | None)
+    return fits and isinstance(problem, AmbiguousSlotsError | None)
 
 
 def _key_of(source: CheckpointSource, table: str | None, name: str) -> str:

@@ -44,6 +44,8 @@ class Outcome:
     snapshots: list[str] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    #: What keeps it from being called sound, even if nothing is found.
+    doubts: list[EmbedckptError] = field(default_factory=list)
 
 
 def damage(

@@ -58,6 +58,8 @@ def verify(
         found = _verify(location, table_names, table_ids, source_options or SourceOptions(), resources or Resources())
     except DamagedDataError as error:
         found = Outcome(str(location), None, checksummed=None, findings=[damage(error)])
+    if found.doubts and not found.findings:
+        raise found.doubts[0]
     harm = [finding for finding in found.findings if finding.kind == "damage"]
     touched = {snapshot for finding in harm for snapshot in finding.snapshots}
     return VerifyReport(
@@ -86,4 +88,4 @@ def _verify(
     with open_source(str(location), "verify", options, limits) as source:
         assert isinstance(source, CheckpointSource)
         numbers = select_tables(source.catalog.tables, names, ids, source.catalog.location)
-        return verify_checkpoint(source, numbers, (options.layout, options.sharding) != (None, None), limits)
+        return verify_checkpoint(source, numbers, options, limits)

@@ -9,13 +9,14 @@ from embedckpt.backup.chains import VALUES, LayerKey, key_of
 from embedckpt.backup.records import Entry, Piece
 from embedckpt.backup.repository import REMEDY, Repository
 from embedckpt.backup.snapshots import Shelf, Snapshot
-from embedckpt.backup.source import open_snapshot
+from embedckpt.backup.source import CheckpointSnapshot, SnapshotSource, open_snapshot
 from embedckpt.common.errors import DamagedDataError, RequestError
 from embedckpt.operations.options import Resources, SourceOptions
 from embedckpt.operations.scanning import Section
 from embedckpt.operations.selection import select_tables
 from embedckpt.operations.sources import hints_of
 from embedckpt.operations.verify.audit import Subject, audit, finding_of, raise_if_collected
+from embedckpt.operations.verify.checkpoint import verify_checkpoint
 from embedckpt.operations.verify.findings import Finding, Outcome, damage
 from embedckpt.operations.verify.value_scan import ValueScan
 from embedckpt.storage.location import Location
@@ -41,18 +42,7 @@ def verify_repository(
             raise_if_collected(faults, repository.head().references())
         outcome.findings += [_in_repository(finding_of(*each)) for each in faults]
         outcome.bytes = sum(subject.nbytes for subject in subjects)
-        refusals = []
-        for group in groups:
-            try:
-                _check_values(shelf.open(group[-1]), table_names, table_ids, options, outcome, limits)
-            except DamagedDataError as error:
-                if not any(group[-1].id in finding.snapshots for finding in outcome.findings):
-                    outcome.findings.append(replace(damage(error), snapshots=(group[-1].id,)))
-            except RequestError as error:
-                refusals.append(error)  # the tables that were chosen may be those of another series
-        if refusals and len(refusals) == len(groups):
-            raise refusals[0]
-        outcome.warnings += [f"the values of one series were not checked: {error.message}" for error in refusals]
+        _check_values(shelf, [group[-1] for group in groups], table_names, table_ids, options, outcome, limits)
     return outcome
 
 
@@ -102,22 +92,52 @@ def _in_repository(finding: Finding) -> Finding:
 
 
 def _check_values(
-    snapshot: Snapshot,
+    shelf: Shelf,
+    entries: Sequence[Entry],
     table_names: Sequence[str],
     table_ids: Sequence[int],
     options: SourceOptions,
     outcome: Outcome,
     limits: Resources,
 ) -> None:
-    source = open_snapshot(snapshot, hints_of(options))
-    catalog, own = source.catalog, (snapshot.entry.id,)
-    holdings = [catalog.holdings[n] for n in select_tables(catalog.tables, table_names, table_ids, catalog.location)]
-    outcome.tables += [holding.table.name for holding in holdings if holding.table.name not in outcome.tables]
-    outcome.other_tensors += len(catalog.others)
-    outcome.warnings += [holding.problem.message for holding in holdings if holding.problem]
-    sections = [Section(source, holding) for holding in holdings if not holding.problem]
+    refusals = []
+    for entry in entries:
+        try:
+            found = _values_of(
+                open_snapshot(shelf.open(entry), hints_of(options)), table_names, table_ids, options, limits
+            )
+        except DamagedDataError as error:
+            found = Outcome(outcome.path, REPOSITORY, findings=[damage(error)])
+        except RequestError as error:
+            refusals.append(error)  # the tables that were chosen may be those of another series
+            continue
+        is_known = any(entry.id in finding.snapshots for finding in outcome.findings)
+        news = (finding for finding in found.findings if finding.kind != "damage" or not is_known)
+        outcome.findings += [replace(finding, snapshots=(entry.id,)) for finding in news]
+        outcome.tables += [name for name in found.tables if name not in outcome.tables]
+        outcome.other_tensors += found.other_tensors
+        outcome.assumptions += found.assumptions
+        outcome.warnings += found.warnings
+        outcome.doubts += found.doubts
+    outcome.warnings += [f"the values of one series were not checked: {error.message}" for error in refusals]
+    if len(refusals) == len(entries):
+        outcome.doubts += refusals
+
+
+def _values_of(
+    source: SnapshotSource,
+    table_names: Sequence[str],
+    table_ids: Sequence[int],
+    options: SourceOptions,
+    limits: Resources,
+) -> Outcome:
+    """A snapshot is judged as its source would be."""
+    catalog = source.catalog
+    numbers = select_tables(catalog.tables, table_names, table_ids, catalog.location)
+    if isinstance(source, CheckpointSnapshot):
+        return verify_checkpoint(source, numbers, options, limits)
+    names = [catalog.tables[number].name for number in numbers]
+    outcome = Outcome(str(catalog.location), catalog.format, tables=names, other_tensors=len(catalog.others))
     # The snapshot of a store does not say which of its tables were updated since their load.
-    updated = {holding.table.name for holding in holdings} if snapshot.form.store else set()
-    known = len(outcome.findings)
-    ValueScan(source, sections, updated).run(outcome, limits)
-    outcome.findings[known:] = [replace(finding, snapshots=own) for finding in outcome.findings[known:]]
+    ValueScan(source, [Section(source, catalog.holdings[number]) for number in numbers], names).run(outcome, limits)
+    return outcome

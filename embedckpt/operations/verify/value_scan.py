@@ -13,6 +13,7 @@ from embedckpt.common.dtypes import Array, numpy_dtype
 from embedckpt.common.errors import DamagedDataError, EmbedckptError, RequestError, quoted
 from embedckpt.conventions.catalog import Part, Source
 from embedckpt.conventions.native import NATIVE, PLAIN
+from embedckpt.formats.base import Tensor
 from embedckpt.layout.optimizers import PARAMETERS
 from embedckpt.operations.options import Resources
 from embedckpt.operations.scanning import Section, Visit, run_visits
@@ -45,10 +46,17 @@ _PARTNERS: dict[Flaw, tuple[str, ...]] = {"negative_variance": ("mg",), "wiped_w
 class ValueScan:
     """`whole` gives the other tensors and the step. It is None if damage hides them.
 
-    The `updated` tables may have been trained beyond that step.
+    The `updated` tables may have been trained beyond that step. In the `unplaced` tensors, rows cannot be told
+    from padding: they are looked at, but give no findings.
     """
 
-    def __init__(self, whole: Source | None, sections: Sequence[Section], updated: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        whole: Source | None,
+        sections: Sequence[Section],
+        updated: Collection[str] = (),
+        unplaced: Sequence[Tensor] = (),
+    ) -> None:
         others = whole.catalog.others if whole else ()
         self._whole = whole
         self._sections = sections
@@ -60,7 +68,7 @@ class ValueScan:
         self._tables = {
             name: TableCheck(table, None if name in updated else self.step) for name, table in tables.items()
         }
-        self._tensors = {t.key: TensorCheck(t.key) for t in others if is_float(numpy_dtype(t.dtype))}
+        self._tensors = {t.key: TensorCheck(t.key) for t in (*others, *unplaced) if _can_be_nan(t)}
         #: The arrays that could not be read in full, each with one of the errors.
         self.failures: dict[Name, EmbedckptError] = {}
         self.warnings: list[str] = []
@@ -87,6 +95,10 @@ class ValueScan:
                 self._tensors[part.name].add(ids, window)
 
         return Visit([(source, part)], work)
+
+    def has_flaws(self, key: str) -> bool:
+        """Whether the visits met a NaN, an infinity or a huge value in this tensor."""
+        return key in self._tensors and bool(self._tensors[key].flaws)
 
     def run(self, outcome: Outcome, resources: Resources) -> None:
         """Check a source whose files have been checked, and which hands out no damaged value."""
@@ -136,8 +148,8 @@ class ValueScan:
             if check is None or (None, tensor.key) in unsound:
                 continue
             for (_, flaw), ids in _in_order(check.flaws.items()):
-                if flaw != "nan" and (tensor.size == 1 or check.could_be_mask):
-                    purpose = "limit" if tensor.size == 1 else "mask"
+                if flaw != "nan" and (not tensor.shape or check.could_be_mask):
+                    purpose = "mask" if tensor.shape else "limit"
                     self.warnings.append(f"{quoted(tensor.key)} holds {_MESSAGES[flaw]}, and is taken for a {purpose}")
                 else:
                     yield self._finding(flaw, tensor.key, ids)
@@ -154,6 +166,11 @@ class ValueScan:
             expected=f"at most {self.step}" if flaw == "future_step" else None,
             remedy=_REMEDIES.get(flaw, "use an earlier checkpoint"),
         )
+
+
+def _can_be_nan(tensor: Tensor) -> bool:
+    dtype = numpy_dtype(tensor.dtype)
+    return is_float(dtype) or dtype.kind == "c"
 
 
 def _in_order(flaws: Iterable[tuple[tuple[str, Flaw], Tally]]) -> list[tuple[tuple[str, Flaw], Tally]]:

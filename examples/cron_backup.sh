@@ -4,7 +4,7 @@
 #   17 * * * *  cron_backup.sh /backups /train/ranker ranker
 #
 # Success prints nothing, so cron sends mail only on failure. It waits up to $WAIT seconds (default: 600) for a
-# checkpoint that is being written, or for another job on the same series.
+# checkpoint that changes while it is read, or for another job on the same series.
 set -eu
 
 if [ $# -ne 3 ]; then

@@ -139,12 +139,9 @@ def capture_checkpoint(source: CheckpointSource, given: Location, hints: Hints) 
     watched, kept = Pinned(package.written), Pinned(package.kept)
     contents = replace(source.blueprint.contents, annotation=reader.contents.annotation)
     blueprint = replace(_understood(source), contents=contents, aliases={})
-    holes, written = holes_of(reader), set(package.written)
-    files = [
-        (KeptFile(relative(file.location, package.root), file.size, holes.get(file.location, {})), file)
-        for file in kept.files
-        if file.location not in written
-    ]
+    holes, written = holes_of(reader, package.root), {relative(file, package.root) for file in package.written}
+    paths = {relative(file.location, package.root): file for file in kept.files}
+    files = [(KeptFile(p, file.size, holes.get(p, {})), file) for p, file in paths.items() if p not in written]
     form = Form(
         CheckpointForm(blueprint, package.packaging, hints.layout, hints.sharding, hints.tables),
         files=tuple(record for record, _ in files),
@@ -162,6 +159,8 @@ def capture_checkpoint(source: CheckpointSource, given: Location, hints: Hints) 
         capture.add_tensor(tensor, partial(reader.read, tensor.key))
     for record, file in files:
         capture.add_file(record.path, file, kept_bytes(record, blueprint.tensors))
+    if lost := [relative(location, package.root) for location in kept.unreadable]:
+        capture.warnings.append(f"links that lead nowhere, and special files, are left out: {listed(lost)}")
     if demoted := [name for name in source.blueprint.tables if name not in blueprint.tables]:
         capture.warnings.append(
             f"{listed(demoted)} cannot be read by id, and so is kept as it was saved; `embedckpt inspect` says why"

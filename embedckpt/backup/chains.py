@@ -1,4 +1,4 @@
-"""A piece as it is stored: one whole array, and patches over it. The store's readers do the reading."""
+"""A piece as it is stored: one whole array, and patches over it."""
 
 from __future__ import annotations
 
@@ -11,16 +11,15 @@ import numpy as np
 
 from embedckpt.backup.records import Piece
 from embedckpt.backup.repository import as_repository
+from embedckpt.common.buffers import borrow
 from embedckpt.common.dtypes import Array, as_bytes, numpy_dtype
 from embedckpt.common.ranges import ceil_div
-from embedckpt.layout.rowmap import RowMap
-from embedckpt.layout.table import MAX_NAME_LENGTH, Table
 from embedckpt.storage.location import Location
-from embedckpt.store.arrays import ArrayReader, Rows
+from embedckpt.store.arrays import ArrayReader, Rows, StoredArray
 from embedckpt.store.ids import Ids, StoredIds, union
 from embedckpt.store.manifest import Provenance, Segment
 from embedckpt.store.segments import MARK_SPACING, StoredTable
-from embedckpt.store.tables import Layer, TableReader
+from embedckpt.store.tables import Layer
 
 #: The one slot of every layer.
 VALUES = "values"
@@ -52,39 +51,17 @@ def patch_size(piece: Piece, rows: int) -> int:
     return rows * (piece.row_bytes + ID_BYTES)
 
 
-class _SweepReader(TableReader):
-    """Snapshots are read window after window, so the ids that one window looked up in a patch serve the next."""
-
-    def read(self, slot: str, ids: Rows, out: Array) -> None:
-        if not (isinstance(ids, range) and ids.step == 1 and ids):
-            super().read(slot, ids, out)
-            return
-        for layer in self.layers:
-            if not layer.stored.ids:
-                self._overlay(layer, slot, ids, slice(None), out)
-                continue
-            marks, array = layer.stored.marks, self._array(layer, layer.stored.ids, "ids")
-            first, stop = max(bisect_right(marks, ids.start) - 1, 0), bisect_left(marks, ids.stop)
-            for stretch in range(first // _STRETCH_MARKS, ceil_div(stop, _STRETCH_MARKS)):
-                patched, offset = _stretch(array, stretch), stretch * _STRETCH_IDS
-                low, high = patched.searchsorted((ids.start, ids.stop)).tolist()
-                self._overlay(layer, slot, range(offset + low, offset + high), patched[low:high] - ids.start, out)
-
-
-@lru_cache(maxsize=96)
-def _stretch(array: ArrayReader, number: int) -> Ids:
-    return StoredIds(array, ()).read(number * _STRETCH_IDS, (number + 1) * _STRETCH_IDS)
-
-
 class Chain:
-    """`layers` are oldest first. With none, the piece is padding of the usual value."""
+    """`layers` are oldest first. With none, the piece is padding of the usual value.
+
+    The whole array may be shorter than a piece that has grown. The rows beyond it are all in patches.
+    """
 
     def __init__(self, piece: Piece, layers: Sequence[Layer]) -> None:
         self.piece = piece
         self.layers = tuple(layers)
         self.patches = tuple(layer for layer in layers if layer.stored.ids)
-        table = Table(piece.label[:MAX_NAME_LENGTH] or '""', piece.rows, piece.dim)
-        self._reader = _SweepReader(table, RowMap(piece.rows), self.layers)
+        self._arrays: dict[tuple[str, str], ArrayReader] = {}
 
     @property
     def patch_bytes(self) -> int:
@@ -94,16 +71,60 @@ class Chain:
         """Fill the contiguous `out` with these rows, through their checksums."""
         if not self.layers:
             out[...] = self.piece.fill
+        if not len(rows):
             return
         with as_repository():
-            self._reader.read(VALUES, rows, out)
+            for layer in self.layers:
+                values = self._array(layer, layer.stored.slots[VALUES])
+                if not layer.stored.ids:
+                    count = bisect_left(rows, rows_in(layer))
+                    values.read(rows[:count], out[:count])
+                    continue
+                for patched, where in self._find(layer, rows):
+                    staged = borrow("rows", (len(patched), out.shape[1]), out.dtype)
+                    values.read(patched, staged)
+                    out[where] = staged
 
     def read_bytes(self, offset: int, out: Array) -> None:
         read_flat(self.read, self.piece.dim, self.piece.dtype, offset, out)
 
     def patched_ids(self) -> Iterator[Ids]:
         """The ids that are in any patch, ascending, in runs."""
-        return union([self._reader.ids_of(patch) for patch in self.patches])
+        return union([self._ids(patch) for patch in self.patches])
+
+    def height(self) -> int:
+        """The rows that the piece had when the last of these layers was made. The first must be whole."""
+        ends = (int(ids.read(len(ids) - 1, len(ids))[0]) + 1 for ids in map(self._ids, self.patches))
+        return max([rows_in(self.layers[0]), *ends])
+
+    def _find(self, patch: Layer, rows: Rows) -> Iterator[tuple[Rows, Ids]]:
+        """The rows of a patch that are among `rows`, and their positions there."""
+        if not (isinstance(rows, range) and rows.step == 1):
+            yield self._ids(patch).find(rows)
+            return
+        assert patch.stored.ids
+        marks, array = patch.stored.marks, self._array(patch, patch.stored.ids)
+        first, stop = max(bisect_right(marks, rows.start) - 1, 0), bisect_left(marks, rows.stop)
+        for stretch in range(first // _STRETCH_MARKS, ceil_div(stop, _STRETCH_MARKS)):
+            ids, offset = _stretch(array, stretch), stretch * _STRETCH_IDS
+            low, high = ids.searchsorted((rows.start, rows.stop)).tolist()
+            yield range(offset + low, offset + high), ids[low:high] - rows.start
+
+    def _ids(self, patch: Layer) -> StoredIds:
+        assert patch.stored.ids
+        return StoredIds(self._array(patch, patch.stored.ids), patch.stored.marks)
+
+    def _array(self, layer: Layer, stored: StoredArray) -> ArrayReader:
+        key = layer.segment.name, stored.name
+        if key not in self._arrays:
+            self._arrays[key] = ArrayReader(layer.folder, stored, self.piece.label)
+        return self._arrays[key]
+
+
+@lru_cache(maxsize=96)
+def _stretch(array: ArrayReader, number: int) -> Ids:
+    """Snapshots are read window after window, so the ids that one window looked up in a patch serve the next."""
+    return StoredIds(array, ()).read(number * _STRETCH_IDS, (number + 1) * _STRETCH_IDS)
 
 
 def read_flat(read: RowReader, dim: int, dtype: str, offset: int, out: Array) -> None:

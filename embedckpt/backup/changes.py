@@ -85,12 +85,16 @@ class Comparison:
             self.is_usual = False
         if not (earlier := self.earlier):
             return
+        known = range(rows.start, min(rows.stop, earlier.piece.rows))
+        old = borrow("earlier", new.shape, new.dtype)
         try:
-            old = window_of(piece, earlier.read, rows, "earlier")
+            earlier.read(known, old[: len(known)])
         except DamagedDataError as error:
             self.earlier, self.damage = None, error
             return
-        which = differing_rows(new, old)
+        which = np.arange(len(known), len(rows))  # the rows that it has grown by
+        if known:
+            which = np.concatenate([differing_rows(new[: len(known)], old[: len(known)]), which])
         with self._lock:
             self.changed += len(which)
         if 2 * patch_size(piece, self.changed) > piece.nbytes:

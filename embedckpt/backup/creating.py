@@ -10,7 +10,7 @@ from embedckpt.backup.capture import Capture
 from embedckpt.backup.chains import Chain, key_of, patch_size, rows_in
 from embedckpt.backup.changes import Comparison, Spool
 from embedckpt.backup.folders import NewFolder, size_on_disk
-from embedckpt.backup.records import Entry, Piece, Series
+from embedckpt.backup.records import Entry, Form, Piece, Series
 from embedckpt.backup.snapshots import Shelf, Snapshot, by_folder
 from embedckpt.backup.windows import Task, Workers
 from embedckpt.common.errors import DamagedDataError, listed, quoted
@@ -36,6 +36,12 @@ class Outcome:
     size: int
 
 
+def _other_tensors(form: Form) -> set[tuple[str, str, tuple[int, ...]]]:
+    """Their pieces are plain bytes, which say nothing of dtype and shape."""
+    tensors = form.checkpoint.blueprint.others.values() if form.checkpoint else form.store and form.store.others
+    return {(tensor.key, tensor.dtype, tensor.shape) for tensor in tensors or () if tensor.nbytes}
+
+
 class NewSnapshot:
     """`check` verifies what was read from the source."""
 
@@ -53,7 +59,7 @@ class NewSnapshot:
         if self._previous is None or any(outcome.stored for outcome in self.outcomes.values()):
             return False
         before, after = ({p for p in pieces if p.fill is None} for pieces in (self._previous.pieces, self.outcomes))
-        return before == after
+        return before == after and _other_tensors(self._previous.form) == _other_tensors(self._capture.form)
 
     def compare(self, workers: Workers, spool: Spool | None) -> None:
         """Find out what has to be stored. Every byte that the snapshot will build on passes its checksum here."""
@@ -73,16 +79,17 @@ class NewSnapshot:
             )
             if comparison.damage:
                 self._warn(comparison.damage, quoted(piece.label))
-        if self._previous and not self._is_damaged and capture.pieces.keys().isdisjoint(self._previous.pieces):
+        identities = {piece.identity for piece in capture.pieces}
+        if self._previous and not self._is_damaged and identities.isdisjoint(p.identity for p in self._previous.pieces):
             self.warnings.append(
                 f"this source has nothing in common with the last snapshot of series {quoted(self._series.name)}; "
                 "give each model its own --name, or pruning will keep only the later one"
             )
 
     def _earlier_chains(self) -> dict[Piece, Chain]:
-        """Each piece's chain in the newest snapshot that has it, so that a table may go and come back."""
+        """Each piece's chain in the newest snapshot that has it and no more rows: a table may go, return and grow."""
         chains: dict[Piece, Chain] = {}
-        missing = set(self._capture.pieces)
+        missing = {piece.identity: piece for piece in self._capture.pieces}
         for entry in {entry.index: entry for entry in reversed(self._series.snapshots)}.values():
             try:
                 snapshot = self._shelf.open(entry)
@@ -91,10 +98,13 @@ class NewSnapshot:
                 break
             self._previous = self._previous or snapshot
             lost = {}
-            for piece in missing.intersection(snapshot.pieces):
-                missing.remove(piece)
+            for old in snapshot.pieces:
+                piece = missing.get(old.identity)
+                if piece is None or piece.rows < old.rows:
+                    continue
+                del missing[old.identity]
                 try:
-                    chains |= {piece: snapshot.chain(piece)} if snapshot.pieces[piece] else {}
+                    chains |= {piece: snapshot.chain(old)} if snapshot.pieces[old] else {}
                 except DamagedDataError as error:
                     lost[piece.label] = error
             if lost:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -50,11 +51,11 @@ def package_of(reader: Reader, given: Location) -> Package:
 
 
 def _leaves(location: Location) -> Iterator[Location]:
-    """The files and the empty folders at or below a location. Links are followed: what they lead to is kept."""
+    """All that has nothing below it, at or below a location. Links are followed: what they lead to is kept."""
     if names := [name for name in location.names() if not is_staging(name)]:
         for name in names:
             yield from _leaves(location / name)
-    elif location.is_file() or location.is_folder():
+    elif location.exists() or location.is_link():
         yield location
 
 
@@ -65,10 +66,12 @@ class Pinned:
         self._locations = tuple(locations)
         self._listing = self._list()
         try:
-            self.files = [InputFile(leaf) for leaf in self._listing if not leaf.is_folder()]
+            self.files = [InputFile(leaf) for leaf in self._listing if leaf.is_file()]
         except FileNotFoundError as error:
             raise _changed(error.filename) from None
         self.empty_folders = [leaf for leaf in self._listing if leaf.is_folder()]
+        #: Links that lead nowhere, pipes and the like.
+        self.unreadable = sorted(set(self._listing) - {file.location for file in self.files} - set(self.empty_folders))
 
     def _list(self) -> list[Location]:
         return sorted({leaf for location in self._locations for leaf in _leaves(location)})
@@ -86,18 +89,23 @@ def _changed(file: object) -> ConflictError:
 
 
 def relative(location: Location, root: Location) -> str:
-    return location.path.removeprefix(root.path.rstrip("/") + "/")
+    """The path of a file from its root, however each of them was spelled.
+
+    >>> relative(Location("./a//b/c"), Location("a"))
+    'b/c'
+    """
+    return posixpath.relpath(location.path, root.path)
 
 
-def holes_of(reader: Reader) -> dict[Location, dict[str, int]]:
+def holes_of(reader: Reader, root: Location) -> dict[str, dict[str, int]]:
     """The tensors that lie in each file as plain bytes, by offset. Of several names for the same bytes, the first."""
     places = reader.places() if isinstance(reader, StoredReader) else {}
     sizes = {tensor.key: tensor.nbytes for tensor in reader.contents.tensors}
-    holes: dict[Location, dict[str, int]] = {}
+    holes: dict[str, dict[str, int]] = {}
     reached: dict[Location, int] = {}
     for key, (file, offset) in sorted(places.items(), key=lambda item: item[1]):
         if sizes.get(key) and offset >= reached.get(file, 0):
-            holes.setdefault(file, {})[key], reached[file] = offset, offset + sizes[key]
+            holes.setdefault(relative(file, root), {})[key], reached[file] = offset, offset + sizes[key]
     return holes
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from embedckpt.backup.chains import Chain, LayerKey, key_of, patch_size
+from embedckpt.backup.chains import Chain, LayerKey, key_of, patch_size, rows_in
 from embedckpt.backup.folders import NewFolder, size_on_disk
 from embedckpt.backup.records import Entry, Piece, Series
 from embedckpt.backup.snapshots import Shelf, Snapshot, by_folder
@@ -18,7 +18,7 @@ from embedckpt.store.ledger import DATA
 from embedckpt.store.segments import table_of_array
 from embedckpt.store.tables import Layer
 
-#: Layers are merged if that frees this share of what it writes, or if it writes next to nothing.
+#: Layers are merged if that frees this share of what it writes, and otherwise up to this size in all.
 LEAST_FREED = 0.05
 CHEAP_SIZE = 16 * MIB
 
@@ -33,6 +33,35 @@ class _Merge:
     #: The rows and the bytes of one layer that stands for them.
     rows: int
     size: int
+    freed: int
+
+    @classmethod
+    def of(cls, chain: Chain) -> _Merge:
+        if chain.layers == chain.patches:
+            rows = sum(map(len, chain.patched_ids()))
+            size = patch_size(chain.piece, rows)
+            return cls(chain, rows, size, chain.patch_bytes - size)
+        piece = replace(chain.piece, rows=chain.height())  # later layers may have made it longer
+        before = rows_in(chain.layers[0]) * piece.row_bytes + chain.patch_bytes
+        return cls(Chain(piece, chain.layers), piece.rows, piece.nbytes, before - piece.nbytes)
+
+
+def _runs(chains: Sequence[Chain]) -> dict[Run, Chain]:
+    """The stretches of several layers in which none of the chains ends or parts from another."""
+    followers: defaultdict[LayerKey, set[LayerKey | None]] = defaultdict(set)
+    for chain in chains:
+        keys = list(map(key_of, chain.layers))
+        for key, follower in zip(keys, [*keys[1:], None], strict=False):
+            followers[key].add(follower)
+    runs: dict[Run, Chain] = {}
+    for chain in chains:
+        start = 0
+        for stop, layer in enumerate(chain.layers, 1):
+            if stop == len(chain.layers) or len(followers[key_of(layer)]) > 1:
+                if len(layers := chain.layers[start:stop]) > 1:
+                    runs[tuple(map(key_of, layers))] = Chain(chain.piece, layers)
+                start = stop
+    return runs
 
 
 class Pruning:
@@ -60,31 +89,15 @@ class Pruning:
         )
 
     def _worth_merging(self) -> Iterator[tuple[Run, _Merge]]:
-        chains = [snapshot.chain(piece) for snapshot in self._snapshots for piece in snapshot.pieces]
-        followers: defaultdict[LayerKey, set[LayerKey | None]] = defaultdict(set)
-        for chain in chains:
-            keys = list(map(key_of, chain.layers))
-            for key, follower in zip(keys, [*keys[1:], None], strict=False):
-                followers[key].add(follower)
-        runs: dict[Run, Chain] = {}
-        for chain in chains:
-            start = 0
-            for stop, layer in enumerate(chain.layers, 1):
-                if stop == len(chain.layers) or len(followers[key_of(layer)]) > 1:
-                    if stop - start > 1:
-                        runs[tuple(map(key_of, chain.layers[start:stop]))] = Chain(
-                            chain.piece, chain.layers[start:stop]
-                        )
-                    start = stop
-        for run, chain in runs.items():
-            piece = chain.piece
-            if chain.layers == chain.patches:
-                rows = sum(map(len, chain.patched_ids()))
-                size, freed = patch_size(piece, rows), chain.patch_bytes - patch_size(piece, rows)
-            else:
-                rows, size, freed = piece.rows, piece.nbytes, chain.patch_bytes
-            if freed >= LEAST_FREED * size or size <= CHEAP_SIZE:
-                yield run, _Merge(chain, rows, size)
+        runs = _runs([snapshot.chain(piece) for snapshot in self._snapshots for piece in snapshot.pieces])
+        merges = {run: _Merge.of(chain) for run, chain in runs.items()}
+        allowance = CHEAP_SIZE
+        for run, merge in sorted(merges.items(), key=lambda item: item[1].size):
+            if merge.freed >= LEAST_FREED * merge.size:
+                yield run, merge
+            elif merge.size <= allowance:
+                allowance -= merge.size
+                yield run, merge
 
     @property
     def rewritten(self) -> int:

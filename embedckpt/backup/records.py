@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """One matrix that a snapshot keeps. An equal piece of an earlier snapshot is what it is compared with."""
+    """One matrix that a snapshot keeps. It is compared with an earlier one that is equal, or only shorter."""
 
     #: "slot": a slot of a table, in id order. "columns" and "gaps": the padding beside and after that slot's rows
     #: in a SparseCore stack. "tensor" and "file": the bytes of another tensor or of a file, cut into rows.
@@ -40,6 +40,11 @@ class Piece:
     @property
     def nbytes(self) -> int:
         return self.rows * self.row_bytes
+
+    @property
+    def identity(self) -> Piece:
+        """What stays the same when it grows."""
+        return replace(self, rows=0)
 
     @property
     def label(self) -> str:
@@ -103,7 +108,7 @@ class Folder:
 class StoredPiece:
     piece: Piece
     #: The whole array and then its patches, each as (position in `folders`, number in that folder).
-    #: Padding that has only its usual value has none.
+    #: Rows beyond the end of the whole array are in patches. Padding that has only its usual value has none.
     layers: tuple[tuple[int, int], ...]
 
 

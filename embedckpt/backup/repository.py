@@ -90,6 +90,8 @@ class Repository(Ledger[RepositoryManifest]):
         is_free = self.is_vacant() and not self.manifest.exists() and not (self.folder / DATA).names()
         if not is_free and not is_repository(self.folder):
             raise self._not_a_repository("name a new or empty folder")
+        if not is_free:
+            self.head()  # nothing is written or swept beside a manifest that is not ours, or not sound
         return not is_free
 
     def create(self) -> None:

@@ -29,7 +29,9 @@ from embedckpt.transfer.runner import copy
 
 
 def rehearse(form: Form, source: Location, scratch: Scratch) -> None:
-    """Refuse a checkpoint that its format's writer would refuse to give back."""
+    """Refuse a checkpoint that a restore would refuse to give back."""
+    for path in (*(file.path for file in form.files), *form.empty_folders):
+        _ = source / path  # refuses a name that leads out of its folder
     if form.checkpoint is None or form.checkpoint.packaging in ("file", "folder"):
         return
     contents = form.checkpoint.blueprint.contents
@@ -57,6 +59,10 @@ def refuse_occupied(form: Form, output: Location, overwrite: bool) -> None:
         raise RequestError(message, file=output, remedy="choose another output")
     if not overwrite and (names or output.is_file()):
         raise RequestError("the output exists", file=output, remedy="choose another output, or pass --overwrite")
+    if packaging != "tensors" and output.contains(Location(".")):
+        raise RequestError(
+            "the output is replaced whole, so it cannot be the working folder", file=output, remedy="name a new folder"
+        )
     own = {path.partition("/")[0] for path in (*(file.path for file in form.files), *form.empty_folders)}
     if packaging != "tensors" and (others := set(names) - own - ({VARIABLES} if packaging == "saved_model" else set())):
         raise RequestError(

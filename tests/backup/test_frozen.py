@@ -33,6 +33,11 @@ def test_a_file(cli):
     assert Path("out.h5").read_bytes() == (FROZEN / "expected" / "hdf5.h5").read_bytes()
 
 
+def test_a_table_that_grew(cli):
+    cli("backup", "restore", "repo", "out.npz", "--name", "grown")
+    assert_same_bits(tables_in("out.npz"), {"t/parameters": np.arange(172, dtype=np.float32).reshape(43, 4)})
+
+
 def test_a_store(cli):
     cli("backup", "restore", "repo", "store", "--name", "store")
     cli("retrieve", "store", "out.npz")
@@ -44,4 +49,4 @@ def test_a_store(cli):
 def test_it_is_sound_and_can_be_pruned(cli):
     cli("backup", "prune", "repo", "--keep-last", 1)
     cli("verify", "repo")
-    assert len(ids_in()) == 3
+    assert len(ids_in()) == 4

@@ -100,6 +100,50 @@ def test_resharding_and_tables_that_come_and_go_cost_nothing(cli):
         assert_same_bits(restored(snapshot), arrays)
 
 
+def grow(model, count):
+    for key, values in model.arrays.items():
+        model.arrays[key] = np.concatenate([values, random_bits(model.random, count, values.shape[1])])
+    return model
+
+
+def test_a_table_that_grows_costs_its_new_rows(cli):
+    model = Model(keys=("t/parameters",))
+    model.snapshot()
+    report = grow(model.train(3), 20).snapshot()
+    assert ([(s.rows, s.changed_rows, s.stored_rows) for s in report.slots], report.warnings) == ([(420, 23, 23)], ())
+    cli("convert", "repo", "mod", "--to", "tf", "--sharding", "mod", "--num-shards", 7)
+    cli("diff", "mod", model.save())
+    assert model.snapshot().unchanged
+    model.arrays["t/parameters"] = model.arrays["t/parameters"][:390]
+    assert model.snapshot().slots[0].stored_rows == 390
+    assert_all_restore(model)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_growth_survives_folding_and_pruning(monkeypatch, seed):
+    monkeypatch.setattr(creating, "MOST_PATCHES", 4)
+    monkeypatch.setattr(windows, "_MOST_ROWS", 97)
+    model = Model(keys=("t/parameters", "weights"), seed=seed)
+    for _ in range(14):
+        if model.random.random() < 0.2:
+            model.arrays = {key: values[:-9] for key, values in model.arrays.items()}
+        grow(model.train(model.random.integers(6)), model.random.integers(3) * 4).snapshot()
+        if model.random.random() < 0.4:
+            embedckpt.backup_prune("repo", keep_last=int(model.random.integers(1, 4)))
+            assert_all_restore(model)
+    assert_all_restore(model)
+    assert not litter()
+
+
+def test_the_same_bytes_as_another_dtype_are_a_change():
+    model = Model()
+    model.arrays["counts"] = np.zeros(4, np.int32)
+    model.snapshot()
+    model.arrays["counts"] = np.zeros(4, np.float32)
+    assert not model.snapshot().unchanged
+    assert restored(None)["counts"].dtype == np.float32
+
+
 def test_other_tensors_are_stored_by_row_too():
     model = Model(5000, 32, keys=("weights",))
     model.arrays["vector"] = random_bits(model.random, 100_003)

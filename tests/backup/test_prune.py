@@ -118,6 +118,15 @@ def test_rows_hidden_in_a_base_are_freed_when_that_is_worth_it(monkeypatch):
     assert model.train(7).snapshot().slots[0].stored_rows == 7
 
 
+def test_many_small_tables_are_not_all_rewritten_for_a_row_each(monkeypatch):
+    model = Model(keys=[f"t{number}/parameters" for number in range(10)])
+    monkeypatch.setattr(pruning, "CHEAP_SIZE", 3 * 400 * 32)
+    model.snapshot()
+    model.train(1).snapshot()
+    assert embedckpt.backup_prune("repo", keep_last=1).rewritten_bytes == pruning.CHEAP_SIZE
+    assert_same_bits(restored(None), model.arrays)
+
+
 def test_rows_hidden_in_patches_are_freed(monkeypatch):
     monkeypatch.setattr(pruning, "CHEAP_SIZE", 0)
     monkeypatch.setattr(creating, "now", iter([TIMES[0], *TIMES[4:]]).__next__)

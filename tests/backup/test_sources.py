@@ -114,6 +114,52 @@ def test_a_saved_model_keeps_its_graph_and_assets(cli):
     assert "saved_model.pb" in cli("backup", "restore", "repo", "out.npz").err
 
 
+@pytest.mark.parametrize(
+    ("place", "path"),
+    [("model/variables", "."), ("model/variables", "variables"), (".", "model//variables"), (".", "./model/.")],
+)
+def test_a_saved_model_comes_back_however_its_path_was_spelled(cli, monkeypatch, place, path):
+    home = Path.cwd()
+    shutil.copytree(SAVED_MODEL.path, "model")
+    monkeypatch.chdir(place)
+    cli("backup", "create", home / "repo", path)
+    cli("backup", "restore", home / "repo", home / "out")
+    assert as_saved(home / "out")[1] == as_saved(home / "model")[1]
+
+
+@pytest.mark.parametrize("path", ["in//a.safetensors", "./in/./a.safetensors", "in/../in/a.safetensors"])
+def test_a_file_comes_back_however_its_path_was_spelled(cli, path):
+    Path("in").mkdir()
+    save_file({"weight": np.ones((9, 4), np.float32)}, path)
+    assert cli("backup", "create", "repo", path, "--json").json["files"] == ["a.safetensors"]
+    cli("backup", "restore", "repo", "out")
+    assert Path("out").read_bytes() == Path(path).read_bytes()
+
+
+def test_the_working_folder_is_never_swapped_away(cli, monkeypatch):
+    cli("backup", "create", "repo", SAVED_MODEL.path)
+    Path("out").mkdir()
+    monkeypatch.chdir("out")
+    assert "working folder" in cli("backup", "restore", "../repo", ".", code=2).err
+
+
+def test_a_link_that_leads_nowhere_is_named(cli):
+    shutil.copytree(SAVED_MODEL.path, "model")
+    Path("model/words.txt").symlink_to("nowhere")
+    assert "words.txt" in cli("backup", "create", "repo", "model").err
+    cli("backup", "restore", "repo", "out")
+
+
+def test_a_folder_that_only_looks_like_a_repository_is_left_alone(cli):
+    Path("repo/leases").mkdir(parents=True)
+    for name in ("repository.json", "leases/flat.json"):
+        Path("repo", name).write_text("{}")
+    before = files_below("repo")
+    cli("backup", "create", "repo", Model().save(), code=3)
+    cli("backup", "prune", "repo", "--keep-last", 1, code=3)
+    assert files_below("repo") == before
+
+
 def test_the_graph_file_is_kept(cli):
     shutil.copytree(FOUR.folder, "train")
     (prefix,) = (path.stem for path in Path("train").glob("*.index"))

@@ -122,7 +122,8 @@ def _created(report: embedckpt.BackupReport) -> Iterator[str]:
     what = "Would make a snapshot" if report.dry_run else f"Made snapshot {report.snapshot}"
     yield f"{what} of {text.name(report.source)} ({report.format}) in series {text.name(report.name)}"
     if report.unchanged:
-        yield "The source is unchanged since the last snapshot: no data added"
+        description = f", but for {format_size(report.added_bytes)} of names and placement" * bool(report.added_bytes)
+        yield f"The values are unchanged since the last snapshot: no data added{description}"
         return
     rows = [
         (

@@ -7,6 +7,7 @@ wasted, at the price of two more bytes written for each byte of patch.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -29,7 +30,8 @@ from embedckpt.transfer.runner import for_each_window, read_window
 from embedckpt.updates.draft import Draft
 from embedckpt.updates.memory import Limits
 
-FAN_IN = 8
+#: The most for which an update of 1,000 rows, 64 wide in three slots, writes under 5 MB with its merge.
+FAN_IN = 5
 #: Patches below a shard that was loaded later cannot be merged with those above it, so they could pile up.
 MOST_PATCHES = 64
 
@@ -39,10 +41,10 @@ _UPDATE = Provenance("update")
 def to_merge(sizes: Sequence[int]) -> int:
     """How many of the last patches to merge, given their rows: all that are of no larger class than the very last.
 
-    >>> to_merge([5000, *[100] * 7]), to_merge([5000, *[100] * 8]), to_merge([*[100] * 7, 5000])
-    (0, 8, 8)
+    >>> to_merge([5000, *[100] * 4]), to_merge([5000, *[100] * 5]), to_merge([*[100] * 4, 5000])
+    (0, 5, 5)
     """
-    classes = [(size.bit_length() - 1) // (FAN_IN.bit_length() - 1) for size in reversed(sizes)]
+    classes = [int(math.log(size + 0.5, FAN_IN)) for size in reversed(sizes)]
     count = len(list(takewhile(lambda found: found <= classes[0], classes)))
     return count if count >= FAN_IN else 0
 

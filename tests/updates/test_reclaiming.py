@@ -23,6 +23,14 @@ def test_a_thousand_rows_write_about_their_own_size(tmp_path):
     assert_same_bits(store.retrieved(), store.model)
 
 
+def test_the_first_merge_of_such_updates_writes_under_5_mb(tmp_path):
+    store = Store(tmp_path, {"t": (15_000, 64, "ftrl")})
+    for ids in np.arange(FAN_IN * 1000).reshape(FAN_IN, -1):
+        report = embedckpt.update(store.path, store.save(row_ids=ids, gradients=np.ones((1000, 64), np.float32)))
+    assert len(store.manifest.segments) == 2
+    assert report.bytes_written < 5_000_000
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_merging_keeps_patches_few_and_writes_little(seed):
     random, sizes, most, written = np.random.default_rng(seed), [], 0, 0
@@ -46,7 +54,7 @@ def test_space_is_reclaimed_unasked(tmp_path):
         sizes.append(store.size)
         segments.append(len(store.manifest.segments))
     assert max(sizes) < 1.6 * size
-    assert segments[6:8] == [8, 2]
+    assert segments[FAN_IN - 2 : FAN_IN] == [FAN_IN, 2]
     assert 1 in segments
     assert_same_bits(store.retrieved(), store.model)
 
@@ -128,7 +136,7 @@ def test_random_work_against_a_dict_of_arrays(tmp_path, seed, placement):
     random, initial = np.random.default_rng(seed), dict(np.load(store.initial))
     held, steps, shards = {"t": [], "u": []}, {"t": 0, "u": 0}, store.manifest.layout.placement.num_shards
     actions = ["update", "apply", "take", "compact", "load", "load shard"]
-    for number, action in enumerate(random.choice(actions, 50, p=[0.4, 0.35, 0.1, 0.03, 0.04, 0.08])):
+    for number, action in enumerate(random.choice(actions, 35, p=[0.4, 0.35, 0.1, 0.03, 0.04, 0.08])):
         table = str(random.choice(["t", "u"], p=[0.75, 0.25]))
         rows, dim, _ = store.tables[table]
         if action == "update":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ from embedckpt.operations.options import Resources, scratch_of
 from embedckpt.operations.selection import select_tables
 from embedckpt.operations.update import StepSummary, limits_of
 from embedckpt.optimizers.accumulator import Tally, check_reduction
+from embedckpt.optimizers.checks import as_step
 from embedckpt.storage.location import Location, PathLike
 from embedckpt.store import revisions
 from embedckpt.store.digests import digest
@@ -71,12 +71,13 @@ def accumulator_apply(
 
     The outcome is "added", "stale", or "already_applied" under the key `once`. Concurrent calls all count.
     """
-    location, resources, step = Location.parse(store), resources or Resources(), _step(local_step)
+    location, file, step = Location.parse(store), Location.parse(gradient), as_step("the local step", local_step)
+    resources = resources or Resources()
     limits, scratch = limits_of(resources), scratch_of(resources)
 
     def attempt() -> AccumulatorReport:
         planned_on, table = _table(location, table_name)
-        batch = describe_batch(Location.parse(gradient), planned_on.layout, table_name, scratch, once is not None)
+        batch = describe_batch(file, planned_on.layout, table_name, scratch, limits, once is not None)
         key = None if once is None else Once(table, once, digest(f"{batch.digest} at {step}".encode()))
         with Draft.open(location, "accumulator apply", None if dry_run else Claim(()), planned_on) as draft:
             applied = apply_gradient(draft, table, batch, step, key, scratch, limits)
@@ -120,10 +121,13 @@ def accumulator_take(
         if update:
             overrides.check([planned_on.layout.tables[table]])
             settings = overrides.settings(planned_on.layout.tables[table], {}, None)
+        # A take that only polls claims nothing, so it neither meets an update nor stops one.
+        if not _has_enough(planned_on, table, num_required):
+            return replace(_report(location, "too_few", planned_on, [table]), dry_run=dry_run)
         claim = None if dry_run else Claim((table,))
         with Draft.open(location, "accumulator take", claim, planned_on) as draft, ExitStack() as stack:
             count = draft.manifest.accumulator(table).count
-            if not Tally(count=count).can_take(num_required):
+            if not _has_enough(draft.manifest, table, num_required):
                 return replace(_report(location, "too_few", draft.manifest, [table]), dry_run=dry_run)
             if not (file or update or dry_run):
                 raise RequestError("the gradients would be lost", remedy="pass --output FILE, --update, or both")
@@ -153,7 +157,7 @@ def accumulator_take(
 @job
 def accumulator_set_step(store: PathLike, global_step: int, *, table_name: str, wait: float = 0) -> AccumulatorReport:
     """Set the global step, up or down. What is held stays."""
-    location, step = Location.parse(store), _step(global_step)
+    location, step = Location.parse(store), as_step("the global step", global_step)
 
     def attempt() -> AccumulatorReport:
         planned_on, table = _table(location, table_name)
@@ -181,10 +185,8 @@ def _table(store: Location, name: str) -> tuple[Manifest, int]:
     return manifest, select_tables(manifest.layout.tables, [name], (), store)[0]
 
 
-def _step(step: int) -> int:
-    if not -(1 << 63) <= operator.index(step) < 1 << 63:
-        raise RequestError("the step is out of range", expected="a 64-bit integer", found=str(step))
-    return int(step)
+def _has_enough(manifest: Manifest, table: int, num_required: int) -> bool:
+    return Tally(count=manifest.accumulator(table).count).can_take(num_required)
 
 
 def _report(

@@ -90,7 +90,7 @@ def update(
     def attempt() -> UpdateReport:
         planned_on = revisions.head(location)
         layout = planned_on.layout
-        described = [describe_batch(file, layout, table_name, scratch, once is not None) for file in files]
+        described = [describe_batch(file, layout, table_name, scratch, limits, once is not None) for file in files]
         steps = schedule(planned_on, described, Overrides(hyperparameters or {}, global_step))
         tables, keys = sorted({table for step in steps for table in step.settings}), keys_of(steps, once)
         with Draft.open(location, "update", None if dry_run else Claim(tuple(tables)), planned_on) as draft:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -34,6 +35,17 @@ def as_array(name: str, values: ArrayLike) -> Array:
         return np.asarray(values)
     except (TypeError, ValueError) as error:
         raise RequestError(f"{name} is not an array", tensor=name, found=str(error)) from error
+
+
+def as_step(name: str, value: int) -> int:
+    """A plain int, from any kind of integer."""
+    try:
+        step = operator.index(value)
+    except TypeError:
+        raise RequestError(f"{name} has the wrong type", expected="an integer", found=repr(value)) from None
+    if not -(1 << 63) <= step < 1 << 63:
+        raise RequestError(f"{name} is out of range", expected="a 64-bit integer", found=str(step))
+    return step
 
 
 def integers(name: str, values: ArrayLike) -> Array:

@@ -112,10 +112,7 @@ def decode_csr(
     rows_per_shard, samples_per_core = _shares(stack_shape, activations, topology)
 
     segments = find_segments(ends, tokens.size, topology)
-    lengths = segments.lengths
-    positions = np.repeat(segments.begins - (np.cumsum(lengths) - lengths), lengths)
-    positions += np.arange(len(positions))
-    shape = tokens.shape
+    lengths, positions, shape = segments.lengths, segments.positions(range(tokens.size)), tokens.shape
     tokens, samples, gains = tokens.take(positions), samples.take(positions), gains.take(positions)
     for name, ids, limit, what in (
         ("sorted_token_ids", tokens, rows_per_shard, "rows in a shard"),

@@ -78,6 +78,14 @@ class Segments:
     #: The shard that holds the rows.
     shards: Array
 
+    def positions(self, within: range) -> Array:
+        """The positions of the entries in a stretch of the buffers, counted from its start."""
+        begins, ends = (edges.clip(within.start, within.stop) for edges in (self.begins, self.begins + self.lengths))
+        lengths = ends - begins
+        positions = np.repeat(begins - within.start - (np.cumsum(lengths) - lengths), lengths)
+        positions += np.arange(len(positions))
+        return positions
+
 
 def find_segments(row_pointers: Array, buffer_size: int, topology: Topology) -> Segments:
     """Check and follow the pointers into buffers of `buffer_size` entries for all devices together."""
@@ -133,6 +141,15 @@ def find_segments(row_pointers: Array, buffer_size: int, topology: Topology) -> 
     )
 
 
+def could_be(row_pointers: Array, buffer_size: int, topology: Topology) -> bool:
+    """Whether the pointers make sense for this topology."""
+    try:
+        find_segments(row_pointers, buffer_size, topology)
+    except RequestError:
+        return False
+    return True
+
+
 def concatenated_devices(row_pointers: Array, buffer_size: int, one_device: Topology) -> int:
     """The number of devices behind buffers that have no device axis.
 
@@ -146,9 +163,7 @@ def concatenated_devices(row_pointers: Array, buffer_size: int, one_device: Topo
     shards = min(math.isqrt(cells), cells // _ALIGNMENT)
     if shards <= cores or shards.bit_count() != 1 or row_pointers.size != blocks * shards * max(shards, _ALIGNMENT):
         return 1
-    try:
-        find_segments(row_pointers, buffer_size, one_device)
-    except RequestError:
+    if not could_be(row_pointers, buffer_size, one_device):
         return shards // cores
     raise RequestError(
         f"row_pointers could be those of one device or of {shards // cores:,}",

@@ -11,6 +11,7 @@ import numpy as np
 from embedckpt.common.errors import RequestError, listed, quoted
 from embedckpt.layout.hyperparameters import MULTIPLY_LINEAR, Hyperparameters, Value, parse_hyperparameters
 from embedckpt.layout.optimizers import OPTIMIZERS, PARAMETERS, optimizer_named
+from embedckpt.optimizers.checks import as_step
 
 _NO_CLIPPING = {
     "clip_weight_min": -math.inf,
@@ -54,7 +55,6 @@ _RANGES = {
     **dict.fromkeys(("clip_weight_max", "clip_gradient_max"), (-_LARGEST, math.inf, "a number, or inf")),
     "learning_rate_power": (-_LARGEST, 0.0, "0 or less"),
 }
-_MAX_STEP = (1 << 63) - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +77,12 @@ class Settings:
     def slots(self) -> tuple[str, ...]:
         """The slots that the step reads and writes."""
         return (PARAMETERS, *OPTIMIZERS[self.optimizer].slots)
+
+    @property
+    def chosen(self) -> Hyperparameters:
+        """The values that differ from their default. They stay the same if an optimizer gains a hyperparameter."""
+        defaults = {**_DEFAULTS[self.optimizer], **_NO_CLIPPING}
+        return {name: value for name, value in self.values.items() if value != defaults[name]}
 
     def refusal(
         self, message: str, *, expected: str | None = None, found: str | None = None, remedy: str | None = None
@@ -129,7 +135,8 @@ def resolve_settings(
             remedy="pass " + " ".join(f"--set {name}=VALUE" for name in missing),
         )
     values = {name: value for name, value in wanted.items() if value is not None}
-    settings = Settings(known.name, values, tuple(name for name in defaults if name not in given), global_step, table)
+    step = None if global_step is None else as_step("the global step", global_step)
+    settings = Settings(known.name, values, tuple(name for name in defaults if name not in given), step, table)
     _check_ranges(settings)
     return settings
 
@@ -150,7 +157,7 @@ def _check_ranges(settings: Settings) -> None:
     if settings.optimizer == "frequency_estimator":
         if settings.global_step is None:
             raise settings.refusal("frequency_estimator needs the step of the batch", remedy="pass --global-step N")
-        if not 0 <= settings.global_step <= _MAX_STEP:
+        if settings.global_step < 0:
             raise settings.refusal(
-                "the global step is out of range", expected=f"0 to {_MAX_STEP:,}", found=f"{settings.global_step:,}"
+                "the global step is out of range", expected="0 or more", found=f"{settings.global_step:,}"
             )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from embedckpt.common.errors import ConflictError
+from embedckpt.common.errors import ConflictError, RequestError, quoted
 from embedckpt.optimizers.accumulator import Tally
 from embedckpt.storage.scratch import Scratch
 from embedckpt.store.manifest import Manifest
@@ -41,6 +41,14 @@ def apply_gradient(
     if _is_stale(draft.manifest, table, local_step):
         return Applied("stale", draft.manifest)
     own = next(each for each in batch.tables if draft.manifest.table_ids[each.name] == table)
+    job = draft.manifest.layout.job
+    if job and own.rows == job.hosts > 1 and not draft.manifest.segments_of(table):
+        raise RequestError(
+            f"the rows of table {quoted(own.name)} are not known yet: a config raises a tiny table's to its hosts",
+            file=draft.store,
+            tensor=own.name,
+            remedy="load the table first",
+        )
     if not draft.is_dry:
         fold_pieces(draft, table, limits)
     with batch.gradients(scratch, limits) as (found, size):

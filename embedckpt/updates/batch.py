@@ -10,7 +10,7 @@ from embedckpt.common.errors import ConflictError, RequestError, listed, quoted,
 from embedckpt.formats.npz.lone import NPY
 from embedckpt.layout.hyperparameters import canonical_name, parse_hyperparameters
 from embedckpt.layout.layout import Layout
-from embedckpt.layout.optimizers import OPTIMIZERS
+from embedckpt.layout.optimizers import OPTIMIZERS, squashed
 from embedckpt.layout.table import Table
 from embedckpt.storage.location import Location
 from embedckpt.storage.scratch import Scratch
@@ -26,6 +26,8 @@ _MARKS = {"row_pointers": Csr, "sample_ids": Lookups, "gradients": Rows}
 _GENERAL = ("table_name", "global_step", spec.SPEC)
 #: A recorded call of the op has these too. The combiner is in its gains, and its tables are the store's.
 _OF_THE_OP = ("combiner", *(p + n for p in ("", "updated_") for n in ("embedding_table", "accumulator", "linear")))
+#: Settings of Keras and TensorFlow that would change a step, and that no step here applies.
+_NOT_APPLIED = ("l2shrinkage", "l2shrinkageregularizationstrength", "clipnorm", "globalclipnorm", "clipvalue")
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +61,7 @@ class Batch:
 
 
 def describe_batch(
-    location: Location, layout: Layout, table_name: str | None, scratch: Scratch, with_digest: bool
+    location: Location, layout: Layout, table_name: str | None, scratch: Scratch, limits: Limits, with_digest: bool
 ) -> Batch:
     with open_batch_file(location, scratch) as file:
         kind, warnings = _kind(file), list(file.reader.warnings)
@@ -77,9 +79,10 @@ def describe_batch(
         others = [name for name in file.names() if name not in known]
         own = parse_hyperparameters(optimizer, {n: file.text(n) for n in others if canonical_name(optimizer, n)})
         if unused := [name for name in others if not canonical_name(optimizer, name)]:
+            _refuse_if_meant(file, unused, form)
             warnings.append(f"{location}: a {form.name} batch for {optimizer.name} has no use for {listed(unused)}")
         recorded = spec.agreed_hyperparameters(described, tables) if described else {}
-        contents = [file.digest(form.arrays), *map(file.text, form.values)] if with_digest else None
+        contents = form.contents(file, limits) if with_digest else None
         return Batch(
             location,
             form,
@@ -90,6 +93,22 @@ def describe_batch(
             file.reader.fingerprint,
             tuple(warnings),
         )
+
+
+def _refuse_if_meant(file: BatchFile, unused: Collection[str], form: Form) -> None:
+    """A warning will do for a note, but not for what is plainly meant to change the step."""
+    for name in unused:
+        if name == "weights" and isinstance(form, Rows):
+            raise RequestError(
+                "a rows batch cannot have weights", tensor=name, remedy="multiply them into the gradients"
+            )
+        if squashed(name) in _NOT_APPLIED and (value := file.text(name)) not in ("0", "0.0"):
+            raise RequestError(
+                f"{name} is set, and the update step does not apply it",
+                tensor=name,
+                found=value,
+                remedy="to take the step without it, leave it out of the batch",
+            )
 
 
 def _kind(file: BatchFile) -> type:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -26,7 +26,7 @@ from embedckpt.storage.scratch import Scratch
 #: What the array of a `.npy` file is called.
 DENSE = "gradient"
 
-_DIGEST_WINDOW = 4 * MIB
+_DIGEST_WINDOW = MIB
 
 
 class BatchFile:
@@ -45,6 +45,8 @@ class BatchFile:
         return [name for name in {**self.tensors, **self._attributes} if "/" not in name]
 
     def tensor(self, name: str) -> Tensor:
+        if name not in self.tensors and name in self._attributes:
+            raise RequestError(f"{name} is an attribute", tensor=name, expected="a dataset")
         if name not in self.tensors:
             raise RequestError(f"the batch lacks the array {name}", tensor=name, found=listed(self.names()))
         return self.tensors[name]
@@ -70,6 +72,8 @@ class BatchFile:
     def _values(self, name: str) -> Iterable[object]:
         if name not in self.tensors:
             return np.array(self._attributes[name], object).flat
+        if name in self._attributes:
+            raise RequestError(f"{name} is both a dataset and an attribute", tensor=name, remedy="keep one of them")
         tensor = self.tensors[name]
         if (count := int(np.prod(tensor.shape))) > MAX_SHARDS:
             raise RequestError(f"{name} is not one value", tensor=name, found=f"{count:,} values")
@@ -91,16 +95,19 @@ class BatchFile:
             raise RequestError(f"{name} has the wrong type", tensor=name, expected="true or false", found=text)
         return truth
 
-    def digest(self, names: Iterable[str]) -> str:
-        """Of these arrays' types, shapes and values, and not of the file around them."""
+    def digest(self, names: Iterable[str], used: Callable[[range], Array] | None = None) -> str:
+        """Of these arrays' types, shapes and values, and not of the file around them.
+
+        With `used`, only the positions that it gives for each stretch of an array count, and its shape does not.
+        """
         found = hashlib.sha256()
         for tensor in (self.tensors[name] for name in names if name in self.tensors):
             dtype = numpy_dtype(tensor.dtype)
-            found.update(repr((tensor.key, tensor.dtype, tuple(map(int, tensor.shape)))).encode())
+            found.update(repr((tensor.key, tensor.dtype, None if used else tuple(map(int, tensor.shape)))).encode())
             for part in split(range(tensor.size), max(_DIGEST_WINDOW // dtype.itemsize, 1)):
                 values = borrow("digest", len(part), dtype)
                 self.reader.read(tensor.key, part.start, values)
-                found.update(as_bytes(values).data)
+                found.update(as_bytes(values.take(used(part)) if used else values).data)
         self.reader.check()
         return found.hexdigest()
 

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
+
+from embedckpt.common.dtypes import Array
 from embedckpt.common.errors import RequestError, quoted
 from embedckpt.layout.placement import Placement
 from embedckpt.layout.stacking import Stack
 from embedckpt.layout.table import Table
 from embedckpt.optimizers.checks import integers
 from embedckpt.optimizers.csr import decode_csr
-from embedckpt.optimizers.segments import Topology, find_segments
+from embedckpt.optimizers.segments import Topology, could_be, find_segments
+from embedckpt.store.digests import digest
 from embedckpt.updates.batch_file import BatchFile
 from embedckpt.updates.forms import ENTRY_BYTES, size_in_memory
 from embedckpt.updates.gradients import Decoded, Gradients
@@ -37,13 +42,12 @@ class Csr:
         self._placement = placement
 
     def decode(self, file: BatchFile, limits: Limits) -> tuple[dict[str, Gradients], int]:
-        stack, topology = self._stack, self._topology(file)
+        stack, (ends, topology) = self._stack, self._pointers(file, limits)
         pointers, _, tokens, _, activations = tensors = [file.tensor(name) for name in self.arrays]
         unpadded = sum(table.dim for table in self._tables if table.dim < stack.width)  # these are copies
         size = size_in_memory(tensors) + size_in_memory([activations]) * unpadded // stack.width
         limits.require(size + _POINTER_BYTES * pointers.size)
         # Most of a buffer is often an unused tail, and only the pointers tell how much.
-        ends = integers("row_pointers", file.array("row_pointers"))
         size += ENTRY_BYTES * int(find_segments(ends, tokens.size, topology).lengths.sum())
         limits.require(size)
         entries = decode_csr(
@@ -56,6 +60,29 @@ class Csr:
             num_devices=topology.devices,
         )
         return {name: Decoded(own) for name, own in entries.of_tables(self._tables, self._placement).items()}, size
+
+    def contents(self, file: BatchFile, limits: Limits) -> list[object]:
+        """Without gaps and tails, which hold other garbage each time that the same batch is prepared."""
+        ends, topology = self._pointers(file, limits)
+        segments = find_segments(ends, file.tensor("sorted_token_ids").size, topology)
+        return [
+            digest(np.array([segments.cores, segments.shards, segments.lengths], "<i8").tobytes()),
+            file.digest(self.arrays[1:-1], segments.positions),
+            file.digest(self.arrays[-1:]),
+        ]
+
+    def _pointers(self, file: BatchFile, limits: Limits) -> tuple[Array, Topology]:
+        topology = self._topology(file)
+        limits.require(_POINTER_BYTES * file.tensor("row_pointers").size)
+        ends = integers("row_pointers", file.array("row_pointers"))
+        is_assumed = _MINIBATCHES not in file and topology.pointers == "absolute"
+        if is_assumed and could_be(ends, file.tensor("sorted_token_ids").size, replace(topology, minibatches=2)):
+            raise RequestError(
+                "row_pointers could be those of one minibatch or of several",
+                tensor="row_pointers",
+                remedy=f"put {_MINIBATCHES} in the batch",
+            )
+        return ends, topology
 
     def _topology(self, file: BatchFile) -> Topology:
         placement, shape = self._placement, file.tensor("row_pointers").shape

@@ -30,6 +30,9 @@ class Form(Protocol):
     def decode(self, file: BatchFile, limits: Limits) -> tuple[dict[str, Gradients], int]:
         """The gradients by table, and the memory that they take. What does not fit is refused before it is read."""
 
+    def contents(self, file: BatchFile, limits: Limits) -> list[object]:
+        """All that its gradients depend on, in brief. Stores keep a digest of this, so it must never change."""
+
 
 def size_in_memory(tensors: Iterable[Tensor]) -> int:
     """With the mask that finds what is not finite, and a wider copy of narrow types."""
@@ -49,9 +52,16 @@ class Lookups:
         names = [name for name in self.arrays if name != "weights" or name in file]
         size = size_in_memory(map(file.tensor, names)) + ENTRY_BYTES * file.tensor("row_ids").size
         limits.require(size)
-        arrays, table, combiner = {name: file.array(name) for name in names}, self._table, file.text("combiner")
-        found = from_lookups(**arrays, combiner="sum" if combiner is None else combiner, rows=table.rows, dim=table.dim)
+        arrays, table = {name: file.array(name) for name in names}, self._table
+        found = from_lookups(**arrays, combiner=_combiner(file), rows=table.rows, dim=table.dim)
         return {table.name: Decoded(found)}, size
+
+    def contents(self, file: BatchFile, limits: Limits) -> list[object]:
+        return [file.digest(self.arrays), _combiner(file)]
+
+
+def _combiner(file: BatchFile) -> str:
+    return "sum" if (combiner := file.text("combiner")) is None else combiner
 
 
 class Rows:
@@ -75,6 +85,9 @@ class Rows:
         limits.require(size := size + size_in_memory([gradients]) + ENTRY_BYTES * ids.size)
         return {table.name: Decoded(from_rows(ids, file.array("gradients"), rows=table.rows, dim=table.dim))}, size
 
+    def contents(self, file: BatchFile, limits: Limits) -> list[object]:
+        return [file.digest(self.arrays)]
+
 
 class Dense:
     name = "dense"
@@ -94,3 +107,6 @@ class Dense:
                 found=str(list(tensor.shape)),
             )
         return {table.name: Streamed(file.reader, tensor)}, 0
+
+    def contents(self, file: BatchFile, limits: Limits) -> list[object]:
+        return [file.digest(self.arrays)]

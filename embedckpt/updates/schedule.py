@@ -40,5 +40,5 @@ def keys_of(steps: Sequence[Step], key: str | None) -> list[Once]:
     contents = defaultdict(list)
     for step in steps:
         for table, settings in step.settings.items():
-            contents[table].append((step.batch.digest, sorted(settings.values.items()), settings.global_step))
+            contents[table].append((step.batch.digest, sorted(settings.chosen.items()), settings.global_step))
     return [] if key is None else [Once(table, key, digest(ascii(each).encode())) for table, each in contents.items()]

@@ -4,9 +4,13 @@ import pytest
 
 import embedckpt
 from embedckpt.common import commit_point
+from embedckpt.storage.location import Location
+from embedckpt.store import revisions
+from embedckpt.store.leases import Claim
 from embedckpt.updates import draft
 from embedckpt.updates.held import MOST_PIECES
 from tests.checkpoints import assert_same_bits, files_below
+from tests.paths import TENSORFLOW
 from tests.updates.stores import Store
 
 
@@ -186,3 +190,18 @@ def test_a_take_that_meets_an_apply_withdraws_its_output(call, store, tmp_path, 
     store.step([1], np.load("out.npz")["gradients"])
     assert np.load("out.npz")["gradients"].tolist() == [[3]]
     assert_same_bits(store.retrieved(), store.model)
+
+
+def test_polling_does_not_meet_an_update(call, store):
+    with revisions.writing(Location(str(store.path)), "update", Claim((0,)), store.manifest):
+        assert state(call("take", "--num-required=1", "--update", code=1)) == ("too_few", 0, 0)
+
+
+def test_a_table_whose_rows_the_load_may_change_takes_no_gradient_before_it(cli):
+    checkpoint = TENSORFLOW / "tf1-tpu-embedding"
+    cli("configure", "tiny", "--layout", checkpoint / "config.pbtxt")
+    np.savez("last.npz", row_ids=[3], gradients=np.ones((1, 5)))
+    apply = "accumulator", "apply", "tiny", "last.npz", "--table-name=device", "--local-step=0"
+    assert "load the table first" in cli(*apply, code=2).err
+    cli("load", "tiny", checkpoint)
+    assert "out of range" in cli(*apply, code=2).err

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from tests.checkpoints import assert_same_bits, files_below, tables_in
-from tests.optimizers.batches import CASES, CSR_ARRAYS, recorded
+from tests.optimizers.batches import CASES, CSR_ARRAYS, GAP, recorded
 from tests.optimizers.test_ftrl_op import example
 from tests.paths import JAX
 
@@ -110,6 +110,30 @@ def test_a_table_name_picks_one_table_of_the_stack(cli, loaded):
     found = tables_in("out.npz")
     np.testing.assert_allclose(found["b/linears"], case["expected/b/linears"], rtol=1e-4, atol=1e-4)
     assert_same_bits(below("a/", found), below("initial/a/", case))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_once_ignores_what_is_outside_the_segments(cli, loaded, monkeypatch, name):
+    case = loaded(name)
+    cli("update", "store", JAX / "csr" / f"{name}.npz", "--once", "k")
+    monkeypatch.setattr("embedckpt.updates.batch_file._DIGEST_WINDOW", 404)  # which cuts segments in two
+    case["sorted_gains"][case["sorted_token_ids"] == GAP] = 7
+    if case["enable_minibatching"]:
+        case["row_pointers"][:, -1] ^= 1
+    np.savez("again.npz", **case)
+    assert cli("update", "store", "again.npz", "--once", "k", "--json").json["already_applied"]
+    case["sorted_gains"][-1, 0] += 1
+    np.savez("other.npz", **case)
+    assert "other contents" in cli("update", "store", "other.npz", "--once", "k", code=2).err
+    assert_as_expected(cli, case)
+
+
+def test_the_number_of_minibatches_is_not_guessed(cli, loaded):
+    count = "num_minibatches_per_physical_sparse_core"
+    case = loaded(next(name for name in CASES if recorded(name)[count].max() > 1))
+    del case[count]
+    np.savez("batch.npz", **case)
+    assert f"put {count} in the batch" in cli("update", "store", "batch.npz", code=2).err
 
 
 def poked(name, index, value):

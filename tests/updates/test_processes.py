@@ -86,4 +86,5 @@ def test_a_killed_take_loses_nothing(cli, tmp_path, name, when, is_committed):
     store.step([7], gradient)
     np.testing.assert_array_equal(np.load(output)["gradients"], gradient)
     assert_same_bits(store.retrieved(), store.model)
+    cli("compact", store.path)  # a take that finds too few is not a writer, and only writers tidy up
     store.assert_tidy()

@@ -1,3 +1,4 @@
+import h5py
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from embedckpt.store import revisions
 from embedckpt.store.leases import Claim
 from embedckpt.store.once import MOST_RECENT
 from tests.checkpoints import assert_same_bits, files_below
+from tests.optimizers.batches import CSR_ARRAYS
+from tests.optimizers.test_ftrl_op import example
 from tests.updates.stores import PLACEMENTS, SETTINGS, Store
 
 TWO = {"t": (50, 3, "ftrl"), "u": (40, 2, "momentum")}
@@ -73,6 +76,9 @@ LOOKUPS = {"row_ids": [1, 2], "sample_ids": [0, 1], "activation_gradients": ONES
         (ROWS | {"gradients": ONES * [1, np.inf, 1]}, "", "gradients[0, 1] is not finite"),
         (ROWS | {"gradients": ONES * 1e30}, "", "would make row 1, column 0 non-finite"),
         (ROWS | {"weight_decay": 0.1}, "", "does not apply it"),
+        (ROWS | {"l2_shrinkage_regularization_strength": 0.1}, "", "does not apply it"),
+        (ROWS | {"weights": [2, 3]}, "", "cannot have weights"),
+        (ROWS, f"--global-step {2**63}", "global step is out of range"),
         (ROWS | {"table_name": "tt"}, "", 'no table "tt"'),
         (ROWS | {"global_step": 1.5}, "", "global_step has the wrong type"),
         (ROWS | LOOKUPS, "", "more than one form"),
@@ -92,6 +98,17 @@ def test_a_bad_batch_changes_nothing(cli, store, arrays, flags, said):
     before = files_below(store.path)
     assert said in cli("update", store.path, store.batch(), store.save(**arrays), *flags.split(), code=2).err
     assert files_below(store.path) == before
+
+
+@pytest.mark.parametrize(
+    ("attributes", "said"),
+    [({"lr": 0.2}, "lr is both a dataset and an attribute"), ({"weights": [1, 2]}, "weights is an attribute")],
+)
+def test_hdf5_attributes_in_the_wrong_place(cli, store, attributes, said):
+    with h5py.File("batch.h5", "w") as file:
+        file.update(LOOKUPS, lr=0.1)
+        file.attrs.update(attributes)
+    assert said in cli("update", store.path, "batch.h5", code=2).err
 
 
 def test_what_a_table_needs(cli, tmp_path):
@@ -161,6 +178,28 @@ def test_once(cli, store):
     cli("compact", store.path)
     assert "Already applied" in cli("update", store.path, batch, "--once", "k").out
     assert_same_bits(store.retrieved(), store.model)
+
+
+def test_once_goes_by_meaning_and_not_by_spelling(store):
+    embedckpt.update(store.path, store.save(**LOOKUPS), once="k", global_step=np.int64(7))
+    again = store.save(**LOOKUPS, combiner="sum", beta=0, clipnorm=0)
+    assert embedckpt.update(store.path, again, once="k", global_step=7).already_applied == ("t",)
+    with pytest.raises(embedckpt.RequestError, match="global step has the wrong type"):
+        embedckpt.update(store.path, again, global_step=7.5)
+
+
+def test_the_entries_that_stores_keep_never_change(tmp_path):
+    store = Store(tmp_path, {"t": (16, 8, "ftrl")}, 'sharding = "sparsecore"\nnum_devices = 1\ncores_per_device = 2')
+    ids, ones = np.array([1, 2], np.int64), np.ones((16, 8), np.float32)
+    csr = {name: example()[name] for name in CSR_ARRAYS} | {"activation_gradients": ones[:4]}
+    lookups = store.save(row_ids=ids, sample_ids=ids, activation_gradients=ones)
+    batches = store.save(**csr), lookups, store.save(row_ids=ids, gradients=ones[:2]), store.dense(ones)
+    embedckpt.update(store.path, batches, once="update", global_step=3)
+    embedckpt.accumulator_apply(store.path, lookups, table_name="t", local_step=3, once="apply")
+    assert store.manifest.once[0].recent == (
+        "2937013f2181810606b2a799b05bda288842767ed41c4d2bb2669bb0c91f3e49",
+        "97a5e41b45ddd2b2381046e77ccfa5c4f7a589346e685ecf15437fb5676ef9e3",
+    )
 
 
 @pytest.mark.parametrize("by_shard", [False, True])

@@ -29,6 +29,9 @@ class Format(Protocol):
 
     def can_hold(self, tensor: Tensor) -> bool: ...
 
+    def check_output(self, output: Location, contents: Contents, overwrite: bool) -> None:
+        """Refuse what `open_writer` would, as far as that can be told without touching anything."""
+
     def open_writer(self, output: Location, contents: Contents, overwrite: bool) -> AbstractContextManager[Writer]:
         """Start an output, refusing at once one that exists unless `overwrite` is set."""
 
@@ -37,9 +40,14 @@ def format_named(name: str) -> Format:
     return cast(Format, importlib.import_module(f"embedckpt.formats.{_MODULES[name]}"))
 
 
+def format_at(location: Location) -> str | None:
+    """The format in which this would be read, if any."""
+    return next((name for name in _MODULES if format_named(name).recognises(location)), None)
+
+
 def open_checkpoint(location: Location, step: int | None, scratch: Scratch) -> Reader:
     """Open a checkpoint of any format."""
-    name = next((name for name in _MODULES if format_named(name).recognises(location)), None)
+    name = format_at(location)
     if name is None:
         raise _unrecognised(location)
     reader = format_named(name).open_reader(location, step, scratch)

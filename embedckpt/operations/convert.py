@@ -16,6 +16,7 @@ from embedckpt.formats.registry import SINGLE_FILE
 from embedckpt.layout.agreement import agreed_table
 from embedckpt.layout.layout import Layout
 from embedckpt.layout.placement import Placement, PlacementOptions
+from embedckpt.layout.table import Table
 from embedckpt.operations.boundary import job
 from embedckpt.operations.edited_job import EditedJob
 from embedckpt.operations.editing import apply_edits, hints_before
@@ -27,7 +28,8 @@ from embedckpt.operations.reports import TransferReport
 from embedckpt.operations.selection import narrowed, select_tables
 from embedckpt.operations.sources import open_source, read_layout
 from embedckpt.storage.location import Location, PathLike
-from embedckpt.store.source import STORE
+from embedckpt.store.manifest import Manifest
+from embedckpt.store.source import STORE, StoreSource
 
 
 @job
@@ -92,10 +94,30 @@ def convert(
             cargo = narrowed(catalog, numbers, weights_only=weights_only, tables_only=tables_only, any_order=is_copy)
         rows = edited.source if edited else opened
         if like is not None:
-            return convert_like(rows, cargo, like, sharding, choose, is_filtered, limits, edited)
-        if wanted:
-            cargo = _held_to(wanted, cargo, is_filtered, weights_only, in_its_order=bool(edited))
-        return convert_cargo(rows, cargo, choose(catalog.format), asked, wanted, limits, edited)
+            report = convert_like(rows, cargo, like, sharding, choose, is_filtered, limits, edited)
+        else:
+            if wanted:
+                cargo = _held_to(wanted, cargo, is_filtered, weights_only, in_its_order=bool(edited))
+            report = convert_cargo(rows, cargo, choose(catalog.format), asked, wanted, limits, edited)
+        left = _left_in_store(opened.manifest, numbers) if isinstance(opened, StoreSource) else []
+    return replace(report, warnings=(*report.warnings, *left))
+
+
+def _left_in_store(manifest: Manifest, numbers: Sequence[int]) -> list[str]:
+    """Warnings of what a store knows about these tables besides their rows. No output has it, not even a store."""
+    held = {accumulator.table for accumulator in manifest.accumulators if accumulator.count}
+    stepped = {accumulator.table for accumulator in manifest.accumulators if accumulator.global_step}
+    keyed = {keys.table for keys in manifest.once}
+    losses = (
+        (held, "the gradients held for table {} stay in the source; `accumulator take --update` applies them"),
+        (stepped, "the accumulator's global step of table {} stays in the source; in a new store it starts at 0"),
+        (keyed, "the --once keys of table {} stay in the source; a new store would apply the same work again"),
+    )
+    return [
+        warning.format(listed(names))
+        for tables, warning in losses
+        if (names := [manifest.layout.tables[number].name for number in numbers if number in tables])
+    ]
 
 
 def convert_cargo(
@@ -169,10 +191,10 @@ def _held_to(layout: Layout, cargo: Catalog, is_filtered: bool, weights_only: bo
     for table in layout.tables:
         if table.name not in found and not is_filtered:
             raise absent_table(table, cargo.others, list(found), cargo.location)
-        if (holding := found.get(table.name)) and not weights_only:
-            found[table.name] = replace(
-                holding, table=agreed_table(table, holding.table, holding.dtypes, True, layout.job)
-            )
+        if holding := found.get(table.name):
+            wanted = Table(table.name, table.rows, table.dim) if weights_only else table
+            agreed = agreed_table(wanted, holding.table, holding.dtypes, True, layout.job)
+            found[table.name] = replace(holding, table=agreed)
     if layout.placement.stacks and (unplaced := found.keys() - {table.name for table in layout.tables}):
         raise RequestError(
             f"the layout lacks table {listed(sorted(unplaced))}",

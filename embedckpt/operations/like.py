@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +13,9 @@ from embedckpt.conventions.design import design_like
 from embedckpt.conventions.matching import absent_table
 from embedckpt.conventions.request import Request
 from embedckpt.conventions.spliced import Spliced
+from embedckpt.layout.hyperparameters import MULTIPLY_LINEAR
 from embedckpt.layout.layout import Layout
+from embedckpt.layout.placement import sharding_named
 from embedckpt.operations.edited_job import EditedJob
 from embedckpt.operations.options import Resources, SourceOptions
 from embedckpt.operations.outputs import Output, write_checkpoint
@@ -36,7 +39,7 @@ def convert_like(
     """`sharding` says whether the partitions of a name-based `like` are div or mod."""
     if not cargo.holdings:
         raise RequestError("no table was found", file=cargo.location, remedy="name its tables with --source-table")
-    options = SourceOptions(sharding=sharding)
+    options = SourceOptions(sharding=sharding if sharding and sharding_named(sharding) != "sparsecore" else None)
     with open_source(like, "convert", options, resources, hints_of(options, Layout(cargo.tables))) as model:
         output = choose_output(model.catalog.format)
         if (
@@ -51,6 +54,8 @@ def convert_like(
                 found=model.catalog.format,
                 remedy="leave out --to, or describe the output with --layout",
             )
+        if sharding is not None:
+            _check_sharding(sharding_named(sharding), model.catalog)
         blended, moving = _blended(cargo, model, is_filtered), {table.name for table in cargo.tables}
         both = Spliced(source, model, lambda part: part.table not in moving)
         design = design_like(Request(output.format, blended, partial(read_metadata, model)), model.blueprint)
@@ -58,6 +63,19 @@ def convert_like(
     left_out = {tensor.key for tensor in (edits.original if edits else source.catalog).others}
     fates = tuple(TensorFate(fate.key, "left_out") if fate.key in left_out else fate for fate in report.tensors)
     return replace(report, tensors=fates)
+
+
+def _check_sharding(asked: str, model: Catalog) -> None:
+    """Whole tables are div or mod in one partition."""
+    found = model.placement.sharding
+    if asked != found and "sparsecore" in (asked, found):
+        raise RequestError(
+            "--sharding contradicts the checkpoint given as --like",
+            file=model.location,
+            expected=asked,
+            found=str(model.placement),
+            remedy="leave out --sharding; it is only needed to say whether TensorFlow 1's partitions are div or mod",
+        )
 
 
 def _blended(cargo: Catalog, model: CheckpointSource, is_filtered: bool) -> Catalog:
@@ -81,6 +99,7 @@ def _blended(cargo: Catalog, model: CheckpointSource, is_filtered: bool) -> Cata
     kept = [replace(readable(holding, where), keys={}, reason="--like has it") for holding in places.values()]
     notes = [f"the other tensors are those of {where}; the source's are left out"]
     notes += [f"table {listed(places)} keeps the values that it has in {where}"] if places else []
+    notes += _linear_mode_notes(cargo.holdings, holdings, where)
     return replace(
         cargo,
         holdings=(*holdings, *kept),
@@ -91,6 +110,17 @@ def _blended(cargo: Catalog, model: CheckpointSource, is_filtered: bool) -> Cata
         assumptions=(*cargo.assumptions, *notes),
         warnings=(*cargo.warnings, *model.catalog.warnings),
     )
+
+
+def _linear_mode_notes(before: Sequence[Holding], after: Sequence[Holding], where: Location) -> list[str]:
+    """The model says what FTRL's linears are to mean, which is no evidence of what the source's do mean."""
+    taken = [
+        new.table.name
+        for old, new in zip(before, after, strict=True)
+        if MULTIPLY_LINEAR in new.table.hyperparameters.keys() - old.table.hyperparameters.keys()
+    ]
+    note = f"{MULTIPLY_LINEAR} is not recorded for {listed(taken)}: linears move as they are, and it is assumed "
+    return [f"{note}to have been as in {where}"] if taken else []
 
 
 def _in_place_of(holding: Holding, place: Holding, where: Location) -> Holding:

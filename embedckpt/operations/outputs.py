@@ -5,20 +5,22 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, replace
 
-from embedckpt.common.errors import RequestError, quoted, suggestion
+from embedckpt.backup.repository import is_repository
+from embedckpt.common.errors import RequestError, listed, quoted, suggestion
 from embedckpt.conventions.blueprint import Blueprint
 from embedckpt.conventions.catalog import Catalog, Source, Target
 from embedckpt.conventions.checkpoint_target import CheckpointTarget
 from embedckpt.conventions.request import Design
-from embedckpt.formats.registry import SINGLE_FILE, SUFFIXES, format_named
+from embedckpt.formats.orbax.folders import later_steps
+from embedckpt.formats.registry import SINGLE_FILE, SUFFIXES, format_at, format_named
 from embedckpt.layout.layout import Layout
 from embedckpt.layout.placement import Placement
 from embedckpt.operations.edited_job import EditedJob
 from embedckpt.operations.options import Resources, budget_of
 from embedckpt.operations.reports import TransferReport, transfer_report
 from embedckpt.storage.location import Location, PathLike
-from embedckpt.storage.publish import is_staging
 from embedckpt.store.manifest import Provenance
+from embedckpt.store.revisions import is_store
 from embedckpt.store.source import STORE
 from embedckpt.store.target import NewStore, refuse_existing
 from embedckpt.transfer.plan import Plan, make_plan
@@ -27,6 +29,8 @@ from embedckpt.transfer.runner import copy
 FORMATS = ("tf", "orbax", "hdf5", "npz", "safetensors", STORE)
 
 _SPELLINGS = {"tensorflow": "tf", "h5": "hdf5", "jax": "orbax"}
+# Such a name promises what is read but never written.
+_READ_ONLY = (".keras", ".weights.h5", ".tgz", ".tar", ".tar.gz")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +39,8 @@ class Output:
     format: str
     overwrite: bool
     dry_run: bool
+    #: False if the format follows from the suffix or the source.
+    is_asked: bool = True
 
     @classmethod
     def choose(cls, path: PathLike, to: str | None, usual: str | None, overwrite: bool, dry_run: bool) -> Output:
@@ -51,7 +57,7 @@ class Output:
         if name in SINGLE_FILE and (location.is_folder() or os.fspath(path).endswith("/")):
             raise RequestError(f"the output is a folder, and {name} is one file", file=location, remedy="name a file")
         # The output takes the place of what a link points to, not of the link.
-        return cls(location.resolved() if location.is_link() else location, name, overwrite, dry_run)
+        return cls(location.resolved() if location.is_link() else location, name, overwrite, dry_run, to is not None)
 
     def refuse_overlap(self, source: Source) -> None:
         output = self.location.resolved()
@@ -64,11 +70,34 @@ class Output:
                     remedy="write the output somewhere else",
                 )
 
-    def refuse_existing(self) -> None:
-        """What the writer would say. A dry run opens none."""
+    def refuse_misleading_name(self) -> None:
+        suffix = next(filter(self.location.name.lower().endswith, _READ_ONLY), None)
+        if suffix and not self.is_asked:
+            raise RequestError(
+                f"{suffix} files can be read, but not written",
+                file=self.location,
+                remedy=f"give the output another name, or pass --to, one of {', '.join(FORMATS)}",
+            )
+
+    def refuse_other_format(self) -> None:
+        """`overwrite` removes nothing beside the output, and a folder with two formats is read as only one of them."""
         location = self.location
-        if not self.overwrite and (location.is_file() or not all(map(is_staging, location.names()))):
-            raise RequestError("the output exists", file=location, remedy="choose another output, or pass --overwrite")
+        if not self.overwrite or not location.is_folder():
+            return
+        found = "backups" if is_repository(location) else STORE if is_store(location) else format_at(location)
+        if found not in (None, self.format):
+            raise RequestError(
+                "the output folder holds another format, which --overwrite would not remove",
+                file=location,
+                expected=self.format,
+                found=found,
+                remedy="choose another output, or remove that one first",
+            )
+
+    def later_step_warnings(self, step: int | None) -> tuple[str, ...]:
+        later = later_steps(self.location, step or 0) if self.format == "orbax" else []
+        warning = f"{self.location} also has the later step {listed(later)}; ask for step {step or 0} to read this one"
+        return (warning,) if later else ()
 
 
 def provenance_of(catalog: Catalog) -> Provenance:
@@ -80,21 +109,23 @@ def write_checkpoint(
 ) -> TransferReport:
     """Write `cargo`, which is read from `source`, in the form that `design` gives it."""
     output.refuse_overlap(source)
-    blueprint = design.blueprint
+    output.refuse_misleading_name()
+    output.refuse_other_format()
+    blueprint, format = design.blueprint, format_named(output.format)
     carried = blueprint.saved_keys.keys() - design.generated.keys()
     rewritten = {tensor.key for tensor in cargo.others} - carried
     cargo = replace(
         cargo,
         others=tuple(tensor for tensor in cargo.others if tensor.key in carried),
         assumptions=(*cargo.assumptions, *design.assumptions),
-        warnings=(*cargo.warnings, *design.warnings),
+        warnings=(*cargo.warnings, *design.warnings, *output.later_step_warnings(blueprint.contents.step)),
     )
     budget = edits.budget() if edits else budget_of(resources).for_runs(_most_runs(source.catalog, blueprint))
     plan = make_plan(source, cargo.parts(), budget)
     if output.dry_run:
-        output.refuse_existing()
+        format.check_output(output.location, blueprint.contents, output.overwrite)
     else:
-        with format_named(output.format).open_writer(output.location, blueprint.contents, output.overwrite) as writer:
+        with format.open_writer(output.location, blueprint.contents, output.overwrite) as writer:
             target = CheckpointTarget(writer, design)
             _copy(plan, source, target, resources, edits)
             target.publish()
@@ -124,6 +155,7 @@ def write_store(
 ) -> TransferReport:
     """Write `cargo` as a new store, in the cargo's placement."""
     output.refuse_overlap(source)
+    output.refuse_misleading_name()
     refuse_existing(output.location, output.overwrite)
     if not cargo.holdings:
         raise RequestError(

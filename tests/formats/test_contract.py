@@ -8,10 +8,12 @@ import pytest
 
 from embedckpt.common.errors import ConflictError, DamagedDataError, RequestError
 from embedckpt.formats.base import Contents, Tensor
+from embedckpt.formats.orbax.tree import path_of
 from embedckpt.formats.strings import encode_strings
-from tests.formats.single_files import at, noise, opened, read, write
+from tests.formats import single_files as files
+from tests.formats.single_files import at, noise, opened, write
 
-MODULES = {"npz": "npz", "hdf5": "hdf5", "safetensors": "safetensors", "tf": "bundle"}
+MODULES = {"npz": "npz", "hdf5": "hdf5", "safetensors": "safetensors", "tf": "bundle", "orbax": "orbax"}
 SINGLE_FILES = ["npz", "hdf5", "safetensors"]
 
 NUMBERS = ["float32", "float16", "float64", "bfloat16", "int8", "uint16", "int32", "int64", "uint64", "bool"]
@@ -37,6 +39,14 @@ def module(name):
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "out"
+
+
+def read(module, path):
+    """By the keys that were written. Orbax splits those into the path of a leaf, and names the leaf its own way."""
+    contents, values = files.read(module, path)
+    keys = {t.key: "/".join(path_of(t)) if contents.format == "orbax" else t.key for t in contents.tensors}
+    tensors = tuple(replace(tensor, key=keys[tensor.key]) for tensor in contents.tensors)
+    return replace(contents, tensors=tensors), {keys[key]: array for key, array in values.items()}
 
 
 def values_for(tensors, seed=0):
@@ -121,6 +131,20 @@ def test_an_output_is_replaced_only_when_asked(module, path):
     assert as_bytes(read(module, path)[1]) == second != first
     with opened(module, path) as reader:
         assert reader.fingerprint != fingerprint
+
+
+def test_checking_an_output_refuses_what_writing_does_and_touches_nothing(module, path):
+    contents = Contents("test", SMALL)
+    module.check_output(at(path), contents, False)
+    assert not list(path.parent.iterdir())
+    write_small(module, path)
+    module.check_output(at(path), contents, True)
+    with pytest.raises(RequestError, match="--overwrite"):
+        module.check_output(at(path), contents, False)
+    other = path.with_name("other")
+    other.mkdir() if path.is_file() else other.touch()
+    with pytest.raises(RequestError, match="folder"):
+        module.check_output(at(other), contents, True)
 
 
 def test_nothing_is_left_without_publish(module, path):

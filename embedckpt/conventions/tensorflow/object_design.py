@@ -146,7 +146,8 @@ class _Designer:
             raise RequestError(
                 "TensorFlow records the number of chips, which the source does not",
                 found=f"only that there are {placement.num_shards:,} SparseCores",
-                remedy="give --num-devices with --device-kind or --cores-per-device",
+                remedy="give --num-devices with --device-kind or --cores-per-device, "
+                "or --sharding none for plain tables",
             )
         devices, cores = placement.num_devices, placement.cores_per_device
         tables = [holding.table for name, holding in self._holdings.items() if name in placement.members]

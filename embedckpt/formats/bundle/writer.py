@@ -35,14 +35,25 @@ def open_writer(output: Location, contents: Contents, overwrite: bool) -> Iterat
             publish.sweep_staging(output)
             installing.settle(output)
             _refuse_occupied(Prefix(output, name), overwrite)
-    elif output.exists():
-        raise RequestError(
-            "the output is a file, and a TensorFlow checkpoint is a folder", file=output, remedy="choose another output"
-        )
+    else:
+        _refuse_file(output)
     with publish.Staging(output) as staging:
         staged = Prefix(staging.folder / "output", name)
         staged.folder.make_folder()
         yield BundleWriter(staged, output, overwrite, arranged, sizes, contents.annotation)
+
+
+def check_output(output: Location, contents: Contents, overwrite: bool) -> None:
+    arrange(contents.tensors, output)
+    _refuse_file(output)
+    _refuse_occupied(Prefix(output, choose_prefix(contents)), overwrite)
+
+
+def _refuse_file(output: Location) -> None:
+    if output.exists() and not output.is_folder():
+        raise RequestError(
+            "the output is a file, and a TensorFlow checkpoint is a folder", file=output, remedy="choose another output"
+        )
 
 
 def _occupants(folder: Location) -> list[str]:

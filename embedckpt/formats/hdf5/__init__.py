@@ -6,11 +6,11 @@ from contextlib import AbstractContextManager
 
 from embedckpt.formats.base import Contents, Reader, Writer
 from embedckpt.formats.hdf5.containers import recognises
-from embedckpt.formats.single_file.writing import can_hold
+from embedckpt.formats.single_file.writing import can_hold, check_output
 from embedckpt.storage.location import Location
 from embedckpt.storage.scratch import Scratch
 
-__all__ = ["can_hold", "open_reader", "open_writer", "recognises"]
+__all__ = ["can_hold", "check_output", "open_reader", "open_writer", "recognises"]
 
 
 def open_reader(location: Location, step: int | None, scratch: Scratch) -> Reader:

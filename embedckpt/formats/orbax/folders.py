@@ -81,12 +81,22 @@ def _is_unfinished(folder: Location) -> bool:
     return bool(metadata.get("init_timestamp_nsecs")) and metadata.get("commit_timestamp_nsecs", 0) is None
 
 
+def later_steps(root: Location, step: int) -> list[str]:
+    """The names of the complete steps that a reader would take before this one."""
+    later = (each.folder for each in _steps(root) if (each.step or 0) > step)
+    return sorted(folder.name for folder in later if is_checkpoint(folder) and not _is_unfinished(folder))
+
+
 def unwrap(folder: Location) -> Location:
     """The checkpoint in an unpacked archive, which may lie in a folder within a folder."""
     while not _is_orbax_folder(folder):
         inner = [name for name in folder.names() if (folder / name).is_folder()]
         if len(inner) != 1:
-            break
+            raise RequestError(
+                "this archive holds no Orbax checkpoint, or several",
+                found=listed(folder.names()),
+                remedy="only one Orbax checkpoint is read from an archive: unpack it, and name the checkpoint",
+            )
         folder = folder / inner[0]
     return folder
 

@@ -27,12 +27,16 @@ from embedckpt.storage.publish import Staging, is_staging, publish, sync_tree
 def open_writer(output: Location, contents: Contents, overwrite: bool) -> Iterator[OrbaxWriter]:
     """Write a step into the folder `output`. With `overwrite`, that one step is replaced and nothing else."""
     step = arrange(contents)
-    _check_output(output, step.step_name, overwrite)
+    _refuse_occupied(output, step.step_name, overwrite)
     with Staging(output) as staging:
         yield OrbaxWriter(output, step, contents.annotation, staging.folder, overwrite)
 
 
-def _check_output(output: Location, step_name: str, overwrite: bool) -> None:
+def check_output(output: Location, contents: Contents, overwrite: bool) -> None:
+    _refuse_occupied(output, arrange(contents).step_name, overwrite)
+
+
+def _refuse_occupied(output: Location, step_name: str, overwrite: bool) -> None:
     for place in (output, output / step_name):
         if place.exists() and not place.is_folder():
             raise RequestError("a file is where a folder has to be", file=place, remedy="choose another output")

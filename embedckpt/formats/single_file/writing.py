@@ -91,17 +91,25 @@ def bad_key(output: Location, key: str, reason: str) -> RequestError:
     )
 
 
-@contextmanager
-def open_placed(
-    output: Location, overwrite: bool, stored: Sequence[Tensor], lay_out: Callable[[OutputFile], Places]
-) -> Iterator[Writer]:
-    """A writer of a new, hidden file, in which `lay_out` writes all but the values."""
+def check_output(output: Location, contents: Contents, overwrite: bool) -> None:
+    _refuse_occupied(output, overwrite)
+
+
+def _refuse_occupied(output: Location, overwrite: bool) -> None:
     if output.is_folder():
         raise RequestError("the output is a folder", file=output, remedy="name a file, in that folder or elsewhere")
     if output.exists() and not output.is_file():
         raise RequestError("the output is not a regular file", file=output, remedy="name a file")
     if output.exists() and not overwrite:
         raise RequestError("the output already exists", file=output, remedy="choose another, or pass --overwrite")
+
+
+@contextmanager
+def open_placed(
+    output: Location, overwrite: bool, stored: Sequence[Tensor], lay_out: Callable[[OutputFile], Places]
+) -> Iterator[Writer]:
+    """A writer of a new, hidden file, in which `lay_out` writes all but the values."""
+    _refuse_occupied(output, overwrite)
     with Staging(output) as staging:
         file = OutputFile(staging.folder / output.name)
         yield _PlacedWriter(file, output, overwrite, stored, lay_out(file))

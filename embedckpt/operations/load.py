@@ -62,6 +62,7 @@ def load(
                 # Only this shard of the other store has to be loaded.
                 source = StoreSource(source.catalog.location, source.manifest, None, shard, options.allow_mixed)
             cargo = _cargo(source.catalog, manifest, numbers if is_filtered else None, shard)
+            cargo = replace(cargo, warnings=(*cargo.warnings, *_held_gradient_warnings(manifest, cargo)))
             with revisions.reading(location, "load") if manifest.extras else nullcontext(manifest) as latest:
                 base = replace(manifest, extras=latest.extras)
                 loading = with_extras(location, base, source, cargo)
@@ -101,6 +102,14 @@ def commit_load(
         copy(plan, loading.source, target, resources.progress)
         change = target.finish()
         return plan, transaction.commit(lambda latest: change(loading.checked(store, base, latest))).commit
+
+
+def _held_gradient_warnings(manifest: Manifest, cargo: Catalog) -> list[str]:
+    held = [table.name for table in cargo.tables if manifest.accumulator(manifest.table_ids[table.name]).count]
+    note = (
+        f"the accumulator of {listed(held)} still holds gradients from before this load; `accumulator take` clears it"
+    )
+    return [note] if held else []
 
 
 def _cargo(catalog: Catalog, manifest: Manifest, chosen: Sequence[int] | None, shard: int | None) -> Catalog:

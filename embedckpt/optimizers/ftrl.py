@@ -70,7 +70,7 @@ def ftrl_linears_for(weights: Array, accumulators: Array, settings: Settings) ->
     if impossible.any():
         index = int(impossible.argmax())
         raise settings.refusal(
-            f"no {linears.dtype.name} linear makes FTRL keep a weight",
+            "no finite linear makes FTRL keep a weight",
             found=f"weight {w.flat[index]:g} with accumulator {a.flat[index]:g}",
             remedy="start the accumulators above 0, or set beta or l2; if the linear is too large, use a wider type",
         )

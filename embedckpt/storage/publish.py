@@ -81,6 +81,14 @@ def replace_if(location: Location, expected: bytes | None, contents: bytes) -> b
     return True
 
 
+def discard_draft(location: Location) -> None:
+    """Remove what a `replace_if` of this file left when it was killed."""
+    draft = Location(f"{location.path}.next")
+    if draft.exists():
+        with exclusive(Location(f"{location.path}.lock")):
+            draft.remove()
+
+
 def is_staging(name: str) -> bool:
     """Whether a name in a folder is some run's unfinished output."""
     return _STAGING.fullmatch(name) is not None

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import errno
 import platform
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -20,6 +21,8 @@ from embedckpt.storage.location import Location
 from embedckpt.storage.locks import HeldFile, exclusive, process_id, read_if_held
 
 LEASES = "leases"
+
+_LEASE_NAME = re.compile(r"[0-9a-f]{16}\.json")
 
 
 def now() -> str:
@@ -65,7 +68,7 @@ def live_leases(store: Location) -> list[Lease]:
     """The leases whose holders are alive. Those of dead processes are removed."""
     leases = []
     for name in (store / LEASES).names():
-        if name.endswith(".json") and (data := read_if_held(store / LEASES / name)):
+        if _LEASE_NAME.fullmatch(name) and (data := read_if_held(store / LEASES / name)):
             try:
                 leases.append(from_json(Lease, parse_json(data)))
             except ValueError:

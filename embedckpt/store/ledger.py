@@ -16,7 +16,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from embedckpt.common.errors import ConflictError, EmbedckptError
 from embedckpt.storage.location import Location
-from embedckpt.storage.publish import is_staging, make_durable_folder, replace_if, sync
+from embedckpt.storage.publish import discard_draft, is_staging, make_durable_folder, replace_if, sync
 from embedckpt.store.digests import MissingFileError
 from embedckpt.store.leases import LEASES, Claim, Lease, holding_lease, live_leases, new_id, now
 from embedckpt.store.manifest import seal
@@ -82,7 +82,7 @@ class Ledger(ABC, Generic[R]):
     def is_vacant(self) -> bool:
         """Whether the folder is absent, or has nothing but what a first commit that was killed leaves."""
         name = self.manifest.name
-        own = {f"{name}.lock", f"{name}.next"}
+        own = {f"{name}.lock", f"{name}.next", "lost+found"}  # the last is at the root of a new volume
         return not self.folder.is_file() and all(found in own or is_staging(found) for found in self.folder.names())
 
     def begin(self, first: R) -> bool:
@@ -129,6 +129,7 @@ class Ledger(ABC, Generic[R]):
 
     def collect(self) -> None:
         """Delete the folders and entries that neither the manifest nor a live lease needs."""
+        discard_draft(self.manifest)
         home = self.folder / DATA
         folders = [name for name in home.names() if _OWN_FOLDER.fullmatch(name)]
         data = self.head_bytes()

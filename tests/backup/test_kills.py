@@ -61,7 +61,7 @@ def test_a_hundred_kills_lose_no_snapshot(killer):
         kills[command[1], is_done] += bool(ending.code)
     assert len(+kills) == 4, kills  # both commands, on both sides of their commits
     assert killer.run(PRUNE).code == 0
-    assert set(litter()) <= {Path("repo/repository.json.next")}  # a draft of the manifest goes with the next commit
+    assert not litter()
     assert killer.run(CREATE).code == 0
     assert not litter()
 

@@ -363,3 +363,11 @@ def test_a_spec_that_names_no_optimizer_takes_the_checkpoints(cli):
     }
     cli("retrieve", "store", "all.npz")
     assert_same_bits(tables_in("all.npz"), dict(np.load(case / "expected.npz")))
+
+
+def test_a_load_warns_of_gradients_that_are_still_held(cli):
+    loaded(cli)
+    np.save("gradient.npy", np.ones((6, 3), np.float32))
+    cli("accumulator", "apply", "store", "gradient.npy", "--table-name", "country", "--local-step", 0)
+    assert cli("load", "store", FOUR.path, "--table-name", "user").err == ""
+    assert '"country" still holds gradients' in cli("load", "store", FOUR.path).err

@@ -144,3 +144,13 @@ def test_reading_a_store_adds_no_file_to_it():
     before = files_below("copy")
     embedckpt.retrieve("copy", "all.npz")
     assert files_below("copy") == before
+
+
+def test_the_root_of_a_new_volume_can_become_a_store():
+    Path("volume/lost+found").mkdir(parents=True)
+    assert embedckpt.configure("volume", layout=FOUR.config).created
+
+
+def test_a_snapshot_of_a_store_shows_its_placement():
+    embedckpt.backup_create("repo", "store")
+    assert embedckpt.inspect("repo").placement == embedckpt.inspect("store").placement

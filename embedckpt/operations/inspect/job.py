@@ -17,7 +17,7 @@ from embedckpt.operations.reports import PlacementSummary, SlotSummary, summaris
 from embedckpt.operations.selection import select_tables
 from embedckpt.operations.sources import open_source
 from embedckpt.storage.location import PathLike
-from embedckpt.store.source import StoreSource
+from embedckpt.store.source import STORE, StoreSource
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +94,7 @@ def inspect(
         tables = tuple(_table(source, number, surveyed.get(number)) for number in numbers)
     others = tuple(InspectedTensor(t.key, t.dtype, t.shape, t.nbytes) for t in catalog.others)
     holdings = [catalog.holdings[number] for number in numbers]
-    is_in_id_order = catalog.convention == NATIVE and catalog.shard is None and not isinstance(source, StoreSource)
+    is_in_id_order = catalog.convention == NATIVE and catalog.shard is None and catalog.format != STORE
     return InspectReport(
         path=str(catalog.location),
         format=catalog.format,

@@ -9,7 +9,9 @@ from functools import partial
 from embedckpt.common.errors import RequestError, listed, quoted
 from embedckpt.conventions.catalog import Catalog, Holding, Source, read_metadata
 from embedckpt.conventions.checkpoint_source import CheckpointSource
+from embedckpt.conventions.describe import describe
 from embedckpt.conventions.design import design_like
+from embedckpt.conventions.discovery import Hints
 from embedckpt.conventions.matching import absent_table
 from embedckpt.conventions.request import Request
 from embedckpt.conventions.spliced import Spliced
@@ -89,14 +91,14 @@ def _blended(cargo: Catalog, model: CheckpointSource, is_filtered: bool) -> Cata
     for holding in cargo.holdings:
         if holding.table.name not in places:
             raise absent_table(holding.table, model.catalog.others, list(places), where)
-        holdings.append(_in_place_of(holding, readable(places.pop(holding.table.name), where), where))
+        holdings.append(_in_place_of(holding, _usable(places.pop(holding.table.name), where), where))
     if places and not is_filtered:
         raise RequestError(
             f"the source has no table {listed(places)}, which this checkpoint has",
             file=where,
             remedy="to keep this checkpoint's own values for those, name the other tables with --table-name",
         )
-    kept = [replace(readable(holding, where), keys={}, reason="--like has it") for holding in places.values()]
+    kept = [replace(_usable(holding, where), keys={}, reason="--like has it") for holding in places.values()]
     notes = [f"the other tensors are those of {where}; the source's are left out"]
     notes += [f"table {listed(places)} keeps the values that it has in {where}"] if places else []
     notes += _linear_mode_notes(cargo.holdings, holdings, where)
@@ -108,8 +110,33 @@ def _blended(cargo: Catalog, model: CheckpointSource, is_filtered: bool) -> Cata
         origin=model.catalog.origin,
         scratch_needed=cargo.scratch_needed + model.catalog.scratch_needed,
         assumptions=(*cargo.assumptions, *notes),
-        warnings=(*cargo.warnings, *model.catalog.warnings),
+        warnings=(*cargo.warnings, *model.catalog.warnings, *(() if is_filtered else _unfilled(model))),
     )
+
+
+def _usable(place: Holding, where: Location) -> Holding:
+    """The source options, which an error may offer as its remedy, say nothing of the model's checkpoint."""
+    try:
+        return readable(place, where)
+    except RequestError as error:
+        if "--source-" in (error.remedy or ""):
+            error.remedy = (
+                "this is the checkpoint given as --like: for TensorFlow 1's partitions, and only for those, pass "
+                "--sharding div or --sharding mod; SparseCore stacks need their spec in the checkpoint"
+            )
+        raise
+
+
+def _unfilled(model: CheckpointSource) -> list[str]:
+    """Where a checkpoint does not declare its tables, one that the source lacks passes for another tensor."""
+    try:
+        _, unaided = describe(model.reader, Hints())
+    except RequestError:  # only the source's names make sense of it
+        return []
+    others = {tensor.key for tensor in model.catalog.others}
+    names = [holding.table.name for holding in unaided.holdings if others.issuperset(holding.keys.values())]
+    warning = f"the source has no table {listed(names)}, which {unaided.location} seems to have: those values are kept"
+    return [warning] if names else []
 
 
 def _linear_mode_notes(before: Sequence[Holding], after: Sequence[Holding], where: Location) -> list[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.checkpoints import Case, assert_same_bits, files_below, tables_in
+from tests.checkpoints import FOUR, Case, assert_same_bits, files_below, tables_in
 from tests.jax_checkpoints import FTRL, MIXED, expected_of, topology
 from tests.killing import Killer
 
@@ -79,6 +79,23 @@ def test_weights_from_a_store_are_held_to_the_layouts_shapes(cli):
 def test_like_refuses_a_sharding_that_it_would_ignore(cli):
     assert "contradicts" in cli("convert", MIXED, "out", "--like", MIXED, "--sharding", "mod", code=2).err
     cli("convert", MIXED, "out", "--like", MIXED, "--sharding", "sparsecore")
+
+
+def test_like_names_the_option_that_gives_its_own_row_order(cli):
+    case = Case("tf1-mod-sharded")
+    command = ["convert", case.folder / "expected.npz", "out", "--like", case.path]
+    assert "pass --sharding div or --sharding mod" in cli(*command, code=2).err
+    cli(*command, "--sharding", "mod")
+    assert_same_bits(tables_at(cli, "out"), case.expected)
+
+
+def test_like_warns_of_undeclared_tables_that_get_no_values(cli):
+    np.savez("user.npz", **{key: values for key, values in FOUR.expected.items() if key.startswith("user/")})
+    flags = ["out", "--like", FOUR.path, "--sharding", "div", "--dry-run", "--json"]
+    [warning] = cli("convert", "user.npz", *flags).json["warnings"]
+    assert '"country"' in warning and '"item"' in warning and '"user"' not in warning
+    assert cli("convert", "user.npz", *flags, "--table-name", "user").json["warnings"] == []
+    assert cli("convert", FOUR.folder / "expected.npz", *flags).json["warnings"] == []
 
 
 def test_like_says_that_it_decides_what_unrecorded_linears_mean(cli):

@@ -70,5 +70,10 @@ class Blueprint:
         """The saved key of each other tensor, by its true key."""
         return {tensor.key: key for key, tensor in self.others.items()}
 
+    def interleaving(self, table: str | None) -> int:
+        """To how many places of its tensors a table's rows are dealt, round-robin."""
+        binding = self.tables.get(table or "")
+        return binding.rows.shards if binding and binding.shard is None and not binding.rows.in_id_order else 1
+
     def dtypes(self, binding: Binding) -> dict[str, str]:
         return {slot: self.tensors[key].dtype for slot, key in binding.keys.items()}

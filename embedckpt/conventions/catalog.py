@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -136,6 +136,12 @@ class Target(Protocol):
     """Takes windows of rows, each exactly once, in any order and from many threads."""
 
     def write(self, part: Part, ids: range, values: Array) -> None: ...
+
+
+def interleaving(source: Source, part: Part) -> int:
+    """To how many places of a tensor the source deals a part's rows, round-robin. Only checkpoints say."""
+    shards: Callable[[Part], int] | None = getattr(source, "interleaving", None)
+    return shards(part) if shards else 1
 
 
 def read_metadata(source: Source, key: str) -> bytes | None:

@@ -51,9 +51,11 @@ class CheckpointSource:
             expect(list(order))
         return sorted(parts, key=lambda part: order[self._key(part)])
 
+    def interleaving(self, part: Part) -> int:
+        return self.blueprint.interleaving(part.table)
+
     def grain(self, part: Part) -> int:
-        rows = None if part.table is None else self.blueprint.tables[part.table].rows
-        return rows.shards if rows and rows.interleaved else 1
+        return self.interleaving(part)
 
     def read(self, part: Part, ids: range, out: Array) -> None:
         key = self._key(part)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from embedckpt.common.dtypes import Array
-from embedckpt.conventions.catalog import Part, Source
+from embedckpt.conventions.catalog import Part, Source, interleaving
 from embedckpt.storage.location import Location
 
 
@@ -27,6 +27,9 @@ class Spliced:
     def schedule(self, parts: Sequence[Part]) -> list[Part]:
         givers = (self._main, self._other)
         return [part for giver in givers for part in giver.schedule([p for p in parts if self._giver(p) is giver])]
+
+    def interleaving(self, part: Part) -> int:
+        return interleaving(self._giver(part), part)
 
     def grain(self, part: Part) -> int:
         return self._giver(part).grain(part)

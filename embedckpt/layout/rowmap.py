@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -77,7 +78,8 @@ class RowMap:
                 start = self.shard_start((first + self.rotation) % self.shards) + first // self.shards
                 yield range(start, start + len(where)), where
         else:
-            for shard in sorted({(first + self.rotation) % self.shards for first in ids[: self.shards]}):
+            period = self.shards // math.gcd(self.shards, ids.step)
+            for shard in sorted({(first + self.rotation) % self.shards for first in ids[:period]}):
                 held = self.shard_ids(shard)
                 shared, start = intersect(held, ids), self.shard_start(shard)
                 rows = positions(shared, held)

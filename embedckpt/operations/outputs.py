@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from embedckpt.backup.repository import is_repository
 from embedckpt.common.errors import RequestError, listed, quoted, suggestion
-from embedckpt.conventions.blueprint import Blueprint
 from embedckpt.conventions.catalog import Catalog, Source, Target
 from embedckpt.conventions.checkpoint_target import CheckpointTarget
 from embedckpt.conventions.request import Design
@@ -23,7 +22,7 @@ from embedckpt.store.manifest import Provenance
 from embedckpt.store.revisions import is_store
 from embedckpt.store.source import STORE
 from embedckpt.store.target import NewStore, refuse_existing
-from embedckpt.transfer.plan import Plan, make_plan
+from embedckpt.transfer.plan import Plan, make_plan, plan_between_tensors
 from embedckpt.transfer.runner import copy
 
 FORMATS = ("tf", "orbax", "hdf5", "npz", "safetensors", STORE)
@@ -120,8 +119,11 @@ def write_checkpoint(
         assumptions=(*cargo.assumptions, *design.assumptions),
         warnings=(*cargo.warnings, *design.warnings, *output.later_step_warnings(blueprint.contents.step)),
     )
-    budget = edits.budget() if edits else budget_of(resources).for_runs(_most_runs(source.catalog, blueprint))
-    plan = make_plan(source, cargo.parts(), budget)
+    if edits:
+        plan = make_plan(source, cargo.parts(), edits.budget())
+    else:
+        budget = budget_of(resources)
+        plan = plan_between_tensors(source, cargo.parts(), budget, lambda part: blueprint.interleaving(part.table))
     if output.dry_run:
         format.check_output(output.location, blueprint.contents, output.overwrite)
     else:
@@ -142,12 +144,6 @@ def write_checkpoint(
         rewritten=rewritten,
     )
     return edits.completed(report, cargo, plan) if edits else report
-
-
-def _most_runs(source: Catalog, output: Blueprint) -> int:
-    """In how many separate places of a checkpoint's tensor one window of ids can lie."""
-    read = source.origin.bindings if source.origin and source.origin.format == source.format else ()
-    return max((b.rows.shards for b in (*read, *output.bindings) if b.rows.interleaved and b.shard is None), default=1)
 
 
 def write_store(

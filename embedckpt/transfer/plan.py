@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from embedckpt.common.ranges import as_slice, ceil_div, split
 from embedckpt.common.sizes import MIB
-from embedckpt.conventions.catalog import Part, Source
+from embedckpt.conventions.catalog import Part, Source, interleaving
 from embedckpt.store.grid import FILE_SIZE, Grid
 from embedckpt.transfer.budget import BASELINE, Budget, too_little_memory
 
@@ -17,14 +18,22 @@ class Move:
     part: Part
     #: The rows per window, or the grid of a store's array, whose files are the windows.
     cut: int | Grid
+    #: Windows hold every so-manyth id: first those of one remainder, then those of the next.
+    stride: int = 1
 
     def __len__(self) -> int:
-        return len(self.cut) if isinstance(self.cut, Grid) else ceil_div(len(self.part.ids), self.cut)
+        if isinstance(self.cut, Grid):
+            return len(self.cut)
+        short, longer = divmod(len(self.part.ids), self.stride)
+        return longer * ceil_div(short + 1, self.cut) + (self.stride - longer) * ceil_div(short, self.cut)
 
     def windows(self) -> Iterator[range]:
-        if isinstance(self.cut, Grid):
-            return (self.part.ids[as_slice(rows)] for rows in self.cut)
-        return split(self.part.ids, self.cut)
+        ids, cut = self.part.ids, self.cut
+        if isinstance(cut, Grid):
+            return (ids[as_slice(rows)] for rows in cut)
+        return (
+            window for first in range(min(self.stride, len(ids))) for window in split(ids[first :: self.stride], cut)
+        )
 
     @property
     def window_bytes(self) -> int:
@@ -63,6 +72,20 @@ def make_plan(
     if not threads:
         raise too_little_memory(None, BASELINE + 2 * largest + max(largest, FILE_SIZE) + 8 * MIB)
     return Plan(moves, threads)
+
+
+def plan_between_tensors(
+    source: Source, parts: Sequence[Part], budget: Budget, written_shards: Callable[[Part], int]
+) -> Plan:
+    """A plan for an output whose tensors deal a part's rows round-robin to `written_shards` places.
+
+    Consecutive ids lie in as many separate runs as there are shards. Where the source is interleaved too, ids that
+    are a common divisor apart stay together on both sides, so windows of those are a few long runs.
+    """
+    shards = {part: (interleaving(source, part), written_shards(part)) for part in parts}
+    most_runs = max((max(pair) // math.gcd(*pair) for pair in shards.values()), default=1)
+    plan = make_plan(source, parts, budget.for_runs(most_runs))
+    return replace(plan, moves=tuple(replace(move, stride=math.gcd(*shards[move.part])) for move in plan.moves))
 
 
 def _window_rows(part: Part, grain: int, budget: Budget) -> int:

@@ -117,7 +117,11 @@ def test_thousands_of_keys_both_ways(tmp_path):
     assert all(reader.get_tensor(tensor.key) == values for tensor, values in pairs[::7])
 
 
-@pytest.mark.parametrize("source", sorted(TENSORFLOW.glob("**/*.index")), ids=lambda path: path.parent.name)
+# TensorFlow cannot read whole the slots that a scope scatters over several keys: test_scoped_partitions has those.
+INDEXES = [path for path in sorted(TENSORFLOW.glob("**/*.index")) if path.parent.name != "tf1-scoped-slots"]
+
+
+@pytest.mark.parametrize("source", INDEXES, ids=lambda path: path.parent.name)
 def test_real_checkpoints_and_their_copies_read_alike(source, tmp_path):
     copy(source, tmp_path)
     ours = read(source)

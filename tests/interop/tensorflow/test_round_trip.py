@@ -116,10 +116,11 @@ def test_every_v1_optimizer_under_a_saver(cli, name, scope, partitions):
     assert [table["optimizer"] for table in cli("inspect", path, "--json").json["tables"]] == [name]
 
 
-def test_slots_that_a_scope_scatters_over_several_keys_are_refused(cli):
+def test_slots_that_a_scope_scatters_over_several_keys_are_put_together(cli):
     """Inside a scope, TensorFlow saves each partition's slot under a key of its own: `T/t_0/Adagrad`, `T/t_1/...`."""
-    path, _ = save_with_saver("adagrad", "dnn", 3)
-    assert "t_0/Adagrad" in cli("convert", path, "all.npz", "--source-sharding", "div", code=2).err
+    path, wanted = save_with_saver("adagrad", "dnn", 3)
+    cli("convert", path, "all.npz", "--source-sharding", "div")
+    assert_same_bits(tables_in("all.npz"), wanted)
 
 
 @pytest.mark.parametrize("name", V1_OPTIMIZERS)

@@ -8,8 +8,6 @@ from embedckpt.common.errors import RequestError
 from embedckpt.common.sizes import KIB, MIB, format_size
 from embedckpt.store.grid import FILE_SIZE
 
-DEFAULT_MAX_MEMORY = 512 * MIB
-
 #: The interpreter, NumPy, the formats' libraries, and the metadata of an ordinary checkpoint.
 BASELINE = 96 * MIB
 # A thread holds a window, a second one while rows are gathered from segments, one file of a store, and the

@@ -14,7 +14,7 @@ from embedckpt.formats.base import Reader, Tensor
 from embedckpt.formats.single_file.reading import StoredReader
 from embedckpt.storage.files import InputFile
 from embedckpt.storage.location import Location
-from embedckpt.storage.publish import is_staging
+from embedckpt.storage.staging import is_staging
 
 VARIABLES = "variables"
 GRAPH_SUFFIX = ".meta"

@@ -15,7 +15,7 @@ from embedckpt.layout.rowmap import RowMap
 from embedckpt.storage.files import InputFile
 from embedckpt.storage.location import Location
 from embedckpt.storage.publish import sync_tree
-from embedckpt.store.arrays import ArrayWriter
+from embedckpt.store.array_writer import ArrayWriter
 from embedckpt.store.digests import write_record
 from embedckpt.store.grid import Grid
 from embedckpt.store.ids import Ids, in_windows

@@ -19,8 +19,9 @@ from embedckpt.formats.base import Writer
 from embedckpt.formats.registry import format_named
 from embedckpt.storage.files import write_file
 from embedckpt.storage.location import Location
-from embedckpt.storage.publish import Staging, is_staging, move, publish, sync, sync_tree
+from embedckpt.storage.publish import move, publish, sync, sync_tree
 from embedckpt.storage.scratch import Scratch
+from embedckpt.storage.staging import Staging, is_staging
 from embedckpt.store import revisions
 from embedckpt.store.manifest import Provenance, seal
 from embedckpt.store.target import StoreLoad, refuse_existing

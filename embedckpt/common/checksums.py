@@ -78,6 +78,10 @@ class PiecewiseCrc:
         self._by_start[start] = (stop, value)
         self._start_by_stop[stop] = start
 
+    def pieces(self) -> tuple[tuple[int, int, int], ...]:
+        """What has been seen, as arguments for `add`."""
+        return tuple((start, stop - start, value) for start, (stop, value) in sorted(self._by_start.items()))
+
     @property
     def value(self) -> int | None:
         """The CRC of the whole, or None while some bytes are unseen."""

@@ -36,6 +36,9 @@ class CheckpointSource:
         """The tensors as they were saved."""
         return self._reader
 
+    def readers(self) -> list[Reader]:
+        return [self._reader]
+
     def files(self) -> list[Location]:
         return self._reader.files()
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 
 from embedckpt.common.dtypes import Array
 from embedckpt.conventions.catalog import Part, Source, interleaving
+from embedckpt.conventions.receipts import readers_of
+from embedckpt.formats.base import Reader
 from embedckpt.storage.location import Location
 
 
@@ -20,6 +22,9 @@ class Spliced:
 
     def _giver(self, part: Part) -> Source:
         return self._other if self._is_other(part) else self._main
+
+    def readers(self) -> list[Reader]:
+        return readers_of(self._main) + readers_of(self._other)
 
     def files(self) -> list[Location]:
         return self._main.files() + self._other.files()

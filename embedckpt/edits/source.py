@@ -8,7 +8,9 @@ import numpy as np
 
 from embedckpt.common.dtypes import Array, as_bytes
 from embedckpt.conventions.catalog import Catalog, Part, Source
+from embedckpt.conventions.receipts import readers_of
 from embedckpt.edits.table import EditedTable
+from embedckpt.formats.base import Reader
 from embedckpt.storage.location import Location
 
 
@@ -25,6 +27,9 @@ class EditedSource:
         self.tables: Mapping[str | None, EditedTable] = {table.change.after.table.name: table for table in tables}
         self._source = source
         self._generated = generated
+
+    def readers(self) -> list[Reader]:
+        return readers_of(self._source)
 
     def files(self) -> list[Location]:
         return self._source.files()

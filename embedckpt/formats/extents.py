@@ -1,4 +1,4 @@
-"""Tensors stored as raw row-major bytes at known offsets: the reading and writing that formats share."""
+"""Tensors stored as raw row-major bytes at known offsets: where they lie, and the reading that formats share."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 from embedckpt.common.buffers import borrow
 from embedckpt.common.checksums import Crc, PiecewiseCrc
@@ -17,15 +17,10 @@ from embedckpt.common.errors import DamagedDataError, quoted
 from embedckpt.common.ranges import split
 from embedckpt.common.sizes import MIB
 from embedckpt.formats.base import Box, Tensor
-from embedckpt.storage.files import Bytes, Readable
+from embedckpt.storage.files import Readable
 
 # Bytes are read and summed in steps that stay in the processor's cache.
 _STEP = MIB
-
-
-class Writable(Protocol):
-    def write_at(self, offset: int, data: Bytes) -> None: ...
-
 
 FileT = TypeVar("FileT")
 
@@ -91,6 +86,9 @@ class Tiling(Generic[FileT]):
         self._row = math.prod(self._shape[1:])
         self._by_rows = all(e.box[1:] == tuple((0, n) for n in self._shape[1:]) for e in self.extents)
 
+    def extent_at(self, box: Box) -> Extent[FileT]:
+        return self.extents[bisect_left(self.extents, box, key=lambda extent: extent.box)]
+
     def _crossing(self, first_row: int, stop_row: int) -> list[Extent[FileT]]:
         return self.extents[bisect_right(self._reach, first_row) : bisect_left(self._starts, stop_row)]
 
@@ -122,14 +120,14 @@ class Tiling(Generic[FileT]):
                     yield extent, first, view
 
 
-def _small_blocks(view: Array) -> Iterator[Array]:
+def small_blocks(view: Array) -> Iterator[Array]:
     """Cut a strided view, in row-major order, into blocks that fit a small buffer."""
     for part in split(range(view.size), max(_STEP // view.itemsize, 1)):
         for box in contiguous_boxes(view.shape, part.start, part.stop):
             yield view[tuple(slice(*axis) for axis in box)]
 
 
-def _gather(
+def gather_crc(
     pending: dict[Extent[FileT], PiecewiseCrc], crc: Crc, extent: Extent[FileT], piece: range, value: int
 ) -> int | None:
     """Record the CRC of a piece of an extent. Returns that of the whole if no piece is left."""
@@ -141,6 +139,16 @@ def _gather(
     if (whole := pending[extent].value) is not None:
         del pending[extent]
     return whole
+
+
+@dataclass(frozen=True, slots=True)
+class Seen:
+    """The CRCs of some pieces of an extent, for another process to join with the rest."""
+
+    key: str
+    box: Box
+    #: The start, the size and the CRC of each.
+    pieces: tuple[tuple[int, int, int], ...]
 
 
 class ExtentReader:
@@ -158,7 +166,7 @@ class ExtentReader:
             if view.flags.c_contiguous:
                 self._read_piece(extent, position, view)
                 continue
-            for block in _small_blocks(view):
+            for block in small_blocks(view):
                 staged = borrow("extent", block.shape, block.dtype)
                 self._read_piece(extent, position, staged)
                 block[...] = staged
@@ -176,11 +184,26 @@ class ExtentReader:
                 extent.file.read_into(extent.offset + position + at, data[at : at + _STEP])
                 value = self._crc.of(data[at : at + _STEP], value)
             with self._lock:
-                whole = _gather(self._unverified, self._crc, extent, range(position, position + data.size), value)
+                whole = gather_crc(self._unverified, self._crc, extent, range(position, position + data.size), value)
             if whole is not None:
                 self._compare(self._crc, extent, whole)
         if extent.big_endian:
             out.byteswap(inplace=True)
+
+    def hand_over(self) -> tuple[Seen, ...]:
+        """Leave the extents that were read only in part to whoever takes them over."""
+        with self._lock:
+            unverified, self._unverified = self._unverified, {}
+        return tuple(Seen(extent.key, extent.box, seen.pieces()) for extent, seen in unverified.items())
+
+    def take_over(self, tiling: Tiling[Readable], seen: Seen) -> None:
+        """Count these pieces as read here, so that `check` verifies their extent."""
+        extent = tiling.extent_at(seen.box)
+        assert self._crc is not None
+        with self._lock:
+            known = self._unverified.setdefault(extent, PiecewiseCrc(self._crc, extent.size))
+            for piece in seen.pieces:
+                known.add(*piece)
 
     def check(self) -> None:
         """Verify the extents that were read only in part, by reading the rest."""
@@ -229,44 +252,3 @@ def cut_short(extent: Extent[Readable]) -> DamagedDataError:
         found=f"{max(extent.file.size - extent.offset, 0):,} bytes before the end of the file",
         remedy="copy the file again",
     )
-
-
-class ExtentWriter:
-    """Writes windows of tensors in any order, and keeps each extent's CRC."""
-
-    def __init__(self, crc: Crc | None) -> None:
-        self._crc = crc
-        self._lock = threading.Lock()
-        self._unfinished: dict[Extent[Writable], PiecewiseCrc] = {}
-        self._finished: dict[Extent[Writable], int] = {}
-
-    def write(self, tiling: Tiling[Writable], start: int, values: Array) -> None:
-        for extent, first, view in tiling.pieces(start, values):
-            position = first * values.itemsize
-            if view.flags.c_contiguous:
-                self._write_piece(extent, position, view)
-                continue
-            for block in _small_blocks(view):
-                staged = borrow("extent", block.shape, block.dtype)
-                staged[...] = block
-                self._write_piece(extent, position, staged)
-                position += staged.nbytes
-
-    def _write_piece(self, extent: Extent[Writable], position: int, values: Array) -> None:
-        data = as_bytes(values)
-        if self._crc:
-            value = self._crc.of(data)
-            with self._lock:
-                whole = _gather(self._unfinished, self._crc, extent, range(position, position + data.size), value)
-                if whole is not None:
-                    self._finished[extent] = whole
-        extent.file.write_at(extent.offset + position, data)
-
-    def checksum(self, extent: Extent[Writable]) -> int:
-        """The CRC of an extent that has been written in full, after its `seed`."""
-        value = self._finished.get(extent)
-        if not extent.size:
-            return extent.seed
-        if value is None or self._crc is None:
-            raise ValueError(f"{extent.key} {describe_box(extent.box)} was not written in full")
-        return self._crc.join(extent.seed, value, extent.size) if extent.seed else value

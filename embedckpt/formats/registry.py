@@ -9,8 +9,8 @@ from typing import Protocol, cast
 from embedckpt.common.errors import RequestError
 from embedckpt.formats.base import Contents, Reader, Tensor, Writer
 from embedckpt.storage.location import Location
-from embedckpt.storage.publish import is_staging
 from embedckpt.storage.scratch import Scratch
+from embedckpt.storage.staging import is_staging
 
 _MODULES = {"tf": "bundle", "npz": "npz", "safetensors": "safetensors", "hdf5": "hdf5", "orbax": "orbax"}
 

@@ -42,6 +42,8 @@ class Resources:
     scratch: PathLike | None = None
     #: Called with the bytes done and the bytes in all, from any thread.
     progress: Callable[[int, int], None] | None = None
+    #: The address of a Dask scheduler, whose workers then move the data. Only some jobs can use one.
+    scheduler: str | None = None
 
 
 def budget_of(resources: Resources, reserved: int = 0) -> Budget:

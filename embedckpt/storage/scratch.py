@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from embedckpt.common.errors import StorageError
 from embedckpt.storage.files import Bytes, read_fully, write_fully
 from embedckpt.storage.location import Location
-from embedckpt.storage.publish import Staging
+from embedckpt.storage.staging import Staging
 
 _REMEDY = "free some space there, or name another folder with --scratch"
 

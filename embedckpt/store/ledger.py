@@ -16,7 +16,8 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from embedckpt.common.errors import ConflictError, EmbedckptError
 from embedckpt.storage.location import Location
-from embedckpt.storage.publish import discard_draft, is_staging, make_durable_folder, replace_if, sync
+from embedckpt.storage.publish import discard_draft, make_durable_folder, replace_if, sync
+from embedckpt.storage.staging import is_staging
 from embedckpt.store.digests import MissingFileError
 from embedckpt.store.leases import LEASES, Claim, Lease, holding_lease, live_leases, new_id, now
 from embedckpt.store.manifest import seal

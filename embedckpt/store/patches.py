@@ -10,7 +10,7 @@ import numpy as np
 from embedckpt.common.dtypes import Array, numpy_dtype
 from embedckpt.layout.rowmap import RowMap
 from embedckpt.storage.location import Location
-from embedckpt.store.arrays import ArrayWriter
+from embedckpt.store.array_writer import ArrayWriter
 from embedckpt.store.grid import Grid
 from embedckpt.store.ids import Ids
 from embedckpt.store.segments import MARK_SPACING, StoredTable, array_name

@@ -14,7 +14,8 @@ from embedckpt.layout.optimizers import SLOT_NAMES
 from embedckpt.layout.rowmap import RowMap
 from embedckpt.storage.location import Location
 from embedckpt.storage.publish import sync_tree
-from embedckpt.store.arrays import ArrayWriter, StoredArray
+from embedckpt.store.array_writer import ArrayWriter
+from embedckpt.store.arrays import StoredArray
 from embedckpt.store.digests import write_record
 from embedckpt.store.grid import FILE_SIZE, Grid
 

@@ -15,8 +15,9 @@ from embedckpt.layout.rowmap import RowMap
 from embedckpt.layout.table import Table
 from embedckpt.storage.files import write_file
 from embedckpt.storage.location import Location
-from embedckpt.storage.publish import Staging, is_staging, publish, sync_tree
-from embedckpt.store.arrays import ArrayWriter
+from embedckpt.storage.publish import publish, sync_tree
+from embedckpt.storage.staging import Staging, is_staging
+from embedckpt.store.array_writer import ArrayWriter
 from embedckpt.store.grid import Grid
 from embedckpt.store.leases import LEASES
 from embedckpt.store.manifest import Extras, Manifest, Provenance, Segment, seal

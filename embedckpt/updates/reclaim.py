@@ -17,7 +17,7 @@ from embedckpt.common.dtypes import Array, numpy_dtype
 from embedckpt.conventions.catalog import Part
 from embedckpt.layout.rowmap import RowMap
 from embedckpt.store import lineage
-from embedckpt.store.arrays import ArrayWriter
+from embedckpt.store.array_writer import ArrayWriter
 from embedckpt.store.grid import Grid
 from embedckpt.store.ids import Ids, union
 from embedckpt.store.manifest import Provenance, Segment

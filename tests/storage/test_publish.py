@@ -8,7 +8,8 @@ from embedckpt.common import commit_point
 from embedckpt.common.errors import ConflictError
 from embedckpt.storage.files import write_file
 from embedckpt.storage.location import Location
-from embedckpt.storage.publish import Staging, is_staging, publish, read_current, replace_if, sync_tree
+from embedckpt.storage.publish import publish, read_current, replace_if, sync_tree
+from embedckpt.storage.staging import Staging, is_staging
 from tests.storage.holder import killed_after
 
 

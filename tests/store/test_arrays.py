@@ -12,7 +12,8 @@ from embedckpt.common.dtypes import numpy_dtype
 from embedckpt.common.sizes import MIB
 from embedckpt.layout.rowmap import RowMap
 from embedckpt.storage.location import Location
-from embedckpt.store.arrays import ArrayReader, ArrayWriter
+from embedckpt.store.array_writer import ArrayWriter
+from embedckpt.store.arrays import ArrayReader
 from embedckpt.store.grid import Grid
 from tests.checkpoints import random_bits
 

@@ -15,7 +15,7 @@ from embedckpt.formats.bundle.prefix import Prefix
 from embedckpt.formats.bundle.side_file import read_annotation
 from embedckpt.formats.bundle.slices import describe_gaps
 from embedckpt.formats.bundle.stored import Block, Stored
-from embedckpt.formats.extents import Extent, ExtentReader, Tiling, cut_short
+from embedckpt.formats.extents import Extent, ExtentReader, Seen, Tiling, cut_short
 from embedckpt.storage.files import InputFile, Readable
 from embedckpt.storage.location import Location
 
@@ -75,13 +75,17 @@ class BundleReader:
         return self._prefix.parts_of(self._index.shards, self.fingerprint)
 
     def read(self, key: str, start: int, out: Array) -> None:
-        stored = self._index.tensors[key]
+        tiling = self._tiling(key)
+        if self._index.tensors[key].tensor.encoded_size is not None:
+            with self._lock:
+                self._unverified_encodings.add(key)
+        self._extents.read(tiling, start, out)
+
+    def _tiling(self, key: str) -> Tiling[Readable]:
         with self._lock:
             if key not in self._tilings:
-                self._tilings[key] = self._tile(stored)
-            if stored.tensor.encoded_size is not None:
-                self._unverified_encodings.add(key)
-        self._extents.read(self._tilings[key], start, out)
+                self._tilings[key] = self._tile(self._index.tensors[key])
+            return self._tilings[key]
 
     def _tile(self, stored: Stored) -> Tiling[Readable]:
         tensor = stored.tensor
@@ -117,6 +121,12 @@ class BundleReader:
             tensor=tensor.key,
             remedy="leave it out with --tables-only",
         )
+
+    def hand_over(self) -> tuple[Seen, ...]:
+        return self._extents.hand_over()
+
+    def take_over(self, seen: Seen) -> None:
+        self._extents.take_over(self._tiling(seen.key), seen)
 
     def check(self) -> None:
         self._extents.check()

@@ -19,10 +19,12 @@ from embedckpt.formats.bundle.prefix import Prefix
 from embedckpt.formats.bundle.side_file import encode_annotation
 from embedckpt.formats.bundle.state import STATE_NAME, state_with
 from embedckpt.formats.bundle.stored import Stored
-from embedckpt.formats.extents import Extent, ExtentWriter, Tiling, Writable
+from embedckpt.formats.extent_writer import ExtentWriter, Writable
+from embedckpt.formats.extents import Extent, Tiling
 from embedckpt.storage import publish
 from embedckpt.storage.files import InputFile, OutputFile, write_file
 from embedckpt.storage.location import Location
+from embedckpt.storage.staging import Staging, is_staging, sweep_staging
 
 
 @contextmanager
@@ -32,12 +34,12 @@ def open_writer(output: Location, contents: Contents, overwrite: bool) -> Iterat
     name = choose_prefix(contents)
     if output.is_folder():
         with publish.sole_publisher(output):
-            publish.sweep_staging(output)
+            sweep_staging(output)
             installing.settle(output)
             _refuse_occupied(Prefix(output, name), overwrite)
     else:
         _refuse_file(output)
-    with publish.Staging(output) as staging:
+    with Staging(output) as staging:
         staged = Prefix(staging.folder / "output", name)
         staged.folder.make_folder()
         yield BundleWriter(staged, output, overwrite, arranged, sizes, contents.annotation)
@@ -57,7 +59,7 @@ def _refuse_file(output: Location) -> None:
 
 
 def _occupants(folder: Location) -> list[str]:
-    return [name for name in folder.names() if not publish.is_staging(name)]
+    return [name for name in folder.names() if not is_staging(name)]
 
 
 def _refuse_occupied(target: Prefix, overwrite: bool) -> None:

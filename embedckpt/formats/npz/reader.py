@@ -8,7 +8,7 @@ from functools import partial
 from embedckpt.common.checksums import CRC32
 from embedckpt.common.dtypes import Array
 from embedckpt.formats.base import Tensor
-from embedckpt.formats.extents import Extent, ExtentReader, Tiling, whole_box
+from embedckpt.formats.extents import Extent, ExtentReader, Seen, Tiling, whole_box
 from embedckpt.formats.npz import npy
 from embedckpt.formats.single_file.reading import StoredReader, digest, open_input
 from embedckpt.formats.single_file.unpacked import Unpacked, space_needed
@@ -69,6 +69,12 @@ class NpzReader(StoredReader):
             return npy.transpose(header, member.packed, into)
         with closing(self._scratch.file(str(self.location))) as plain:
             return npy.transpose(header, self._archive.unpack(member, plain), into)
+
+    def hand_over(self) -> tuple[Seen, ...]:
+        return self._reader.hand_over()
+
+    def take_over(self, seen: Seen) -> None:
+        self._reader.take_over(self._in_place[seen.key], seen)
 
     def check(self) -> None:
         self._reader.check()

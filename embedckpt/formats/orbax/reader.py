@@ -11,7 +11,7 @@ from embedckpt.common.checksums import CRC32C
 from embedckpt.common.dtypes import Array, numpy_dtype
 from embedckpt.common.errors import EmbedckptError
 from embedckpt.common.sizes import MIB
-from embedckpt.formats.extents import Extent, ExtentReader, Tiling, box_size, whole_box
+from embedckpt.formats.extents import Extent, ExtentReader, Seen, Tiling, box_size, whole_box
 from embedckpt.formats.orbax import folders, names
 from embedckpt.formats.orbax.chunks import Chunk, StoredArray, locate
 from embedckpt.formats.orbax.decoded import MOST_ARRAYS, DecodedArrays, laid_out
@@ -94,6 +94,12 @@ class OrbaxReader:
             error.tensor = error.tensor or key
             self._name_source(error)
             raise
+
+    def hand_over(self) -> tuple[Seen, ...]:
+        return self._extents.hand_over()
+
+    def take_over(self, seen: Seen) -> None:
+        self._extents.take_over(self._in_place.get(seen.key) or self._tiling(seen.key), seen)
 
     def check(self) -> None:
         try:

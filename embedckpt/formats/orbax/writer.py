@@ -11,7 +11,8 @@ from embedckpt.common.checksums import CRC32C
 from embedckpt.common.dtypes import Array, numpy_dtype
 from embedckpt.common.errors import ConflictError, RequestError
 from embedckpt.formats.base import Contents, Tensor
-from embedckpt.formats.extents import Extent, ExtentWriter, Tiling, Writable, box_size, crc_of, whole_box
+from embedckpt.formats.extent_writer import ExtentWriter, Writable
+from embedckpt.formats.extents import Extent, Tiling, box_size, crc_of, whole_box
 from embedckpt.formats.orbax import folders, names, zarr
 from embedckpt.formats.orbax.arrangement import Arrangement, NewTree, arrange
 from embedckpt.formats.orbax.chunks import CRC_SIZE, box_at, positions
@@ -20,7 +21,8 @@ from embedckpt.formats.orbax.new_metadata import metadata_files
 from embedckpt.storage.files import OutputFile, write_file
 from embedckpt.storage.kvstore import move_into_ocdbt
 from embedckpt.storage.location import Location
-from embedckpt.storage.publish import Staging, is_staging, publish, sync_tree
+from embedckpt.storage.publish import publish, sync_tree
+from embedckpt.storage.staging import Staging, is_staging
 
 
 @contextmanager

@@ -13,12 +13,14 @@ from embedckpt.common.checksums import Crc
 from embedckpt.common.dtypes import ENCODED, Array, dtype_name, numpy_dtype
 from embedckpt.common.errors import RequestError, listed, quoted
 from embedckpt.formats.base import MAX_RANK, Contents, Tensor, Writer
-from embedckpt.formats.extents import Extent, ExtentWriter, Tiling, Writable, whole_box
+from embedckpt.formats.extent_writer import ExtentWriter, Writable
+from embedckpt.formats.extents import Extent, Tiling, whole_box
 from embedckpt.formats.single_file.description import KEY, check_header_size, describe, is_sane_shape
 from embedckpt.formats.single_file.reading import stored_window
 from embedckpt.storage.files import OutputFile
 from embedckpt.storage.location import Location
-from embedckpt.storage.publish import Staging, publish, sync_tree
+from embedckpt.storage.publish import publish, sync_tree
+from embedckpt.storage.staging import Staging
 
 _MAX_PATH_BYTES = 65_000  # zip and HDF5 count a name's bytes in 16 bits
 

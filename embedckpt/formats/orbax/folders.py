@@ -12,6 +12,7 @@ from embedckpt.storage.archives import is_archive
 from embedckpt.storage.files import InputFile
 from embedckpt.storage.kvstore import OCDBT_MANIFEST
 from embedckpt.storage.location import Location
+from embedckpt.storage.staging import is_staging
 
 _STEP_NAME = re.compile(r"([^.].*_|_|)([0-9]{1,18})")
 
@@ -72,7 +73,11 @@ def _is_unfinished(folder: Location) -> bool:
     """By its name or, as in a copy from a bucket, where nothing is renamed, by its lack of any commit."""
     if names.UNFINISHED in folder.name:
         return True
-    if (folder / names.COMMIT_MARKER).is_file() or not (folder / names.STEP_METADATA).is_file():
+    if (folder / names.COMMIT_MARKER).is_file():
+        return False
+    if any(map(is_staging, folder.names())):
+        return True
+    if not (folder / names.STEP_METADATA).is_file():
         return False
     try:
         metadata = read_object(InputFile(folder / names.STEP_METADATA))

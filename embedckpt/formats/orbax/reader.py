@@ -84,6 +84,13 @@ class OrbaxReader:
         """Say in which order tensors will be read, so that compressed ones can be decoded ahead of time."""
         self._decoded.expect([self._large[key] for key in dict.fromkeys(keys) if key in self._large])
 
+    def decoded_rows(self, key: str) -> int:
+        """How many rows one compressed chunk has, which are decoded together. 0 if the tensor is read in place."""
+        array = self._arrays.get(key)
+        if array is None or array.zarr.is_raw:
+            return 0
+        return array.zarr.chunk_shape[0] if array.zarr.chunk_shape else 1
+
     def read(self, key: str, start: int, out: Array) -> None:
         try:
             if key in self._large:

@@ -18,6 +18,7 @@ from embedckpt.formats.orbax.records import FORMAT, Attributes, Flavour, TreeNot
 from embedckpt.formats.orbax.tree_reader import Tree
 from embedckpt.storage.files import InputFile
 from embedckpt.storage.kvstore import OCDBT_MANIFEST, pin_files
+from embedckpt.storage.staging import is_staging
 
 _TREE_HANDLERS = (names.STANDARD_HANDLER, names.PYTREE_HANDLER, names.V1_TREE_HANDLER)
 _NOT_KEPT = ("item_handlers", "init_timestamp_nsecs", "commit_timestamp_nsecs")
@@ -27,7 +28,9 @@ class Step:
     def __init__(self, found: Found) -> None:
         self._found = found
         #: Every file in the step's folder, by relative path.
-        self.pinned = pin_files(found.folder)
+        self.pinned = {
+            path: file for path, file in pin_files(found.folder).items() if not is_staging(path.partition("/")[0])
+        }
         self._trees = [
             Tree(item, found.folder / item if item else found.folder, files) for item, files in self._items()
         ]

@@ -5,11 +5,13 @@ VENV ?= .venv
 JAX_PYTHON ?= $(shell sh tests/interop/find_python.sh)
 TENSORFLOW_VENV ?= .venv-tensorflow
 JAX_VENV ?= .venv-jax
+# Where SeaweedFS is installed, unless WEED names it or `weed` is on PATH.
+SEAWEEDFS ?= .venv-seaweedfs
 
 export JAX_PLATFORMS = cpu
 export TF_CPP_MIN_LOG_LEVEL = 2
 
-.PHONY: demo test lint test-interop test-tensorflow test-jax test-install benchmark clean
+.PHONY: demo test lint test-interop test-tensorflow test-jax test-buckets test-install benchmark clean
 
 demo: $(VENV)/.installed
 	PATH="$(abspath $(VENV))/bin:$$PATH" sh examples/demo.sh demo-output
@@ -23,13 +25,20 @@ lint: $(VENV)/.installed-lint
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-test-interop: test-tensorflow test-jax
+test-interop: test-tensorflow test-jax test-buckets
 
 test-tensorflow: $(TENSORFLOW_VENV)/.installed
 	$(TENSORFLOW_VENV)/bin/python -m pytest -q tests/interop/tensorflow
 
 test-jax: $(JAX_VENV)/.installed
 	$(JAX_VENV)/bin/python -m pytest -q tests/interop/jax
+
+# The tests that `make test` runs against moto, against SeaweedFS and a GCS emulator.
+test-buckets: $(VENV)/.installed-test
+	WEED="$${WEED:-$$(sh tests/interop/find_weed.sh "$(abspath $(SEAWEEDFS))")}" && export WEED && \
+		$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4 -m bucket --server seaweedfs
+	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4 -m bucket --server gcs
+	$(VENV)/bin/python -m pytest -q tests/interop/buckets --server bare-gcs
 
 test-install:
 	PYTHON="$(PYTHON)" sh tests/install.sh
@@ -39,7 +48,7 @@ benchmark: $(VENV)/.installed $(TENSORFLOW_VENV)/.installed $(JAX_VENV)/.install
 		--tensorflow-python $(abspath $(TENSORFLOW_VENV))/bin/python --jax-python $(abspath $(JAX_VENV))/bin/python
 
 clean:
-	rm -rf $(VENV) $(TENSORFLOW_VENV) $(JAX_VENV) demo-output build dist *.egg-info
+	rm -rf $(VENV) $(TENSORFLOW_VENV) $(JAX_VENV) $(SEAWEEDFS) demo-output build dist *.egg-info
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

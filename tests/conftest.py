@@ -25,18 +25,53 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def server(request):
-    """The object store of this session. Once it runs, the environment points at it."""
-    with servers.serving(request.config.getoption("--server")) as running, pytest.MonkeyPatch.context() as patch:
-        for name, value in running.variables.items():
+def _running(request):
+    """The session's server, and the proxy in front of it. From here on the environment points at the server.
+
+    tensorstore reads the endpoint of GCS once per process, so there every request goes through the proxy.
+    """
+    kind = request.config.getoption("--server")
+    with (
+        servers.serving(kind) as server,
+        servers.Proxy(server.endpoint) as proxy,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        endpoint = proxy.endpoint if server.scheme == "gs" else server.endpoint
+        for name, value in servers.endpoint_variables(server.scheme, endpoint).items():
             patch.setenv(name, value)
-        yield running
+        yield server, proxy
+
+
+@pytest.fixture(scope="session")
+def server(_running):
+    """The object store that --server names."""
+    return _running[0]
+
+
+@pytest.fixture
+def proxy(_running, server, monkeypatch):
+    """The `Proxy` that this test's requests go through. It passes everything on until `proxy.set(...)`."""
+    proxy = _running[1]
+    for name, value in servers.endpoint_variables(server.scheme, proxy.endpoint).items():
+        monkeypatch.setenv(name, value)
+    proxy.set()
+    yield proxy
+    proxy.set()
 
 
 @pytest.fixture
 def bucket(server):
     """The URL of an empty prefix, such as s3://name/prefix."""
     return servers.new_bucket(server)
+
+
+@pytest.fixture(params=["folder", pytest.param("bucket", marks=pytest.mark.bucket)])
+def place(request, tmp_path):
+    """Run the test twice: with the path of an empty folder, and with the URL of an empty prefix."""
+    if request.param == "bucket":
+        return request.getfixturevalue("bucket")
+    (tmp_path / "place").mkdir()
+    return str(tmp_path / "place")
 
 
 @dataclass

@@ -14,11 +14,8 @@ _FOREIGN = ("AWS_", "GOOGLE_", "GCE_", "GCLOUD_", "CLOUDSDK_", "TENSORSTORE_S3_"
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy")
 
 
-def isolate(gcs=NOWHERE):
-    """Drop the user's cloud settings from this process and its children. Call it before any client is made.
-
-    tensorstore reads the GCS endpoint once per process, so it is given here.
-    """
+def isolate():
+    """Drop the user's cloud settings from this process and its children. Call it before any client is made."""
     for name in list(os.environ):
         if name.startswith(_FOREIGN) or name.lower() in _PROXIES:
             del os.environ[name]
@@ -43,7 +40,7 @@ def isolate(gcs=NOWHERE):
         NO_PROXY="*",
         no_proxy="*",
         **endpoint_variables("s3", NOWHERE),
-        **endpoint_variables("gs", gcs),
+        **endpoint_variables("gs", NOWHERE),
     )
 
 

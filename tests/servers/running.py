@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tests.servers.environment import ACCESS_KEY, HOST, SECRET_KEY, endpoint_variables, free_ports
 
-KINDS = ("moto", "seaweedfs", "gcs")
+KINDS = ("moto", "seaweedfs", "gcs", "bare-gcs")
 _START_SECONDS = 120
 
 
@@ -25,7 +25,7 @@ class Server:
 
     @property
     def scheme(self):
-        return "gs" if self.kind == "gcs" else "s3"
+        return "gs" if self.kind.endswith("gcs") else "s3"
 
     @property
     def variables(self):
@@ -38,7 +38,7 @@ def serving(kind):
     """Run an empty server of one of the `KINDS`. Call `isolate` first."""
     [port] = free_ports(1)
     with tempfile.TemporaryDirectory(prefix="embedckpt-server-") as folder, open(f"{folder}/log", "wb") as log:
-        command = {"moto": _moto, "seaweedfs": _seaweedfs, "gcs": _gcs}[kind](port, Path(folder))
+        command = {"moto": _moto, "seaweedfs": _seaweedfs, "gcs": _gcs, "bare-gcs": _bare_gcs}[kind](port, Path(folder))
         process = subprocess.Popen(command, cwd=folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
             _await_port(port, process, Path(log.name))
@@ -53,7 +53,11 @@ def _moto(port, folder):
 
 
 def _gcs(port, folder):
-    return [sys.executable, "-m", "gcp_storage_emulator", "start", f"--host={HOST}", f"--port={port}", "--in-memory"]
+    return [sys.executable, "-P", str(Path(__file__).with_name("gcs_emulator.py")), str(port)]
+
+
+def _bare_gcs(port, folder):
+    return [*_gcs(port, folder), "--bare"]
 
 
 def _seaweedfs(port, folder):

@@ -1,28 +1,21 @@
-"""Values by key, readable by range: the files of a folder, or the values of an OCDBT database.
-
-tensorstore decodes the database's B-tree. The values are then read straight from its data files, which
-gives their sizes, needs no buffer of tensorstore's, and notices a file that changes.
-"""
+"""Values by key, readable by range: the files of a folder, or the values of an OCDBT database."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import unquote
 
 from embedckpt.common.errors import (
     ConflictError,
     DamagedDataError,
     EmbedckptError,
-    RequestError,
     StorageError,
 )
-from embedckpt.storage.files import Bytes, InputFile, Readable, Section
+from embedckpt.storage.files import Bytes, InputFile, Readable
 from embedckpt.storage.location import Location
 
 OCDBT_MANIFEST = "manifest.ocdbt"
-MAX_NODES = 1_000_000
 
 _SYSTEM_FAILURES = ("PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "UNAVAILABLE")
 
@@ -46,7 +39,7 @@ class Held:
 
 
 @dataclass(frozen=True, slots=True)
-class _Lost:
+class Lost:
     """A value whose data file is gone. That is an error only for whoever reads it."""
 
     label: str
@@ -63,6 +56,10 @@ def read_range(value: Readable, offset: int, size: int) -> bytes:
     data = bytearray(size)
     value.read_into(offset, data)
     return bytes(data)
+
+
+def read_ranges(sections: Sequence[Readable]) -> Iterator[bytes]:
+    return (read_range(section, 0, section.size) for section in sections)
 
 
 def pin_files(folder: Location) -> dict[str, InputFile]:
@@ -84,51 +81,6 @@ def pin_files(folder: Location) -> dict[str, InputFile]:
 
 def ocdbt_spec(folder: Location) -> dict[str, Any]:
     return {"driver": "ocdbt", "base": folder.kvstore()}
-
-
-def ocdbt_values(folder: Location, files: Mapping[str, InputFile]) -> dict[str, Readable]:
-    """The newest version of the database in `folder`, whose pinned files are `files`."""
-    values: dict[str, Readable] = {}
-    label = str(folder)
-    try:
-        for key, entry in _leaf_entries(folder):
-            name = key.decode(errors="surrogateescape")
-            if "inline_value" in entry:
-                values[name] = Held(label, entry["inline_value"])
-                continue
-            _, base, relative, offset, size = entry["indirect_value"].split(":")
-            path = unquote(base + relative, errors="surrogateescape")
-            file = files.get(path)
-            values[name] = Section(file, int(offset), int(size)) if file else _Lost(f"{label}/{path}", int(size))
-    except ValueError as error:
-        raise tensorstore_failure(error, "the OCDBT database cannot be read", folder) from error
-    finally:
-        files[OCDBT_MANIFEST].check_unchanged()
-    return values
-
-
-def _leaf_entries(folder: Location) -> Iterator[tuple[bytes, dict[str, Any]]]:
-    """Walk the B-tree, a whole level at a time."""
-    import tensorstore as ts
-
-    base = ts.KvStore.open(folder.kvstore()).result()
-    versions = ts.ocdbt.dump(base).result().get("versions")
-    if not versions:
-        raise ValueError("its manifest lists no version")
-    root = versions[-1]["root"]
-    level = [(b"", root["location"])] if "location" in root else []
-    nodes = 0
-    while level:
-        if (nodes := nodes + len(level)) > MAX_NODES:
-            raise RequestError("the OCDBT database is too large", file=folder, expected=f"at most {MAX_NODES:,} nodes")
-        pending = [(prefix, ts.ocdbt.dump(base, location)) for prefix, location in level]
-        level = []
-        for prefix, node in pending:
-            for entry in node.result()["entries"]:
-                if "location" in entry:
-                    level.append((prefix + entry["subtree_common_prefix"], entry["location"]))
-                else:
-                    yield prefix + entry["key"], entry
 
 
 def move_into_ocdbt(folder: Location, files: Iterable[tuple[str, Location]]) -> None:

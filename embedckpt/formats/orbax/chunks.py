@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -24,12 +24,16 @@ CRC_SIZE = 4
 _ABSENT = [2**64 - 1] * 2
 
 
+class Values(Protocol):
+    def get(self, key: str, /) -> Readable | None: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Database:
     """The values of one tree by key, whether they are in OCDBT or in plain files."""
 
     folder: Location
-    values: Mapping[str, Readable]
+    values: Values
     #: The same, as a tensorstore kvstore spec.
     spec: Mapping[str, Any]
     #: Whether its writer left out chunks that hold only the fill value.

@@ -13,9 +13,10 @@ from embedckpt.formats.base import MAX_NESTING, Tensor
 from embedckpt.formats.orbax import names, zarr
 from embedckpt.formats.orbax.chunks import Database, StoredArray
 from embedckpt.formats.orbax.documents import COPY_AGAIN, parsing, read_object, read_text, typed
+from embedckpt.formats.orbax.ocdbt import OcdbtValues
 from embedckpt.formats.orbax.records import Constant, Leaf, Path, TreeNotes, stored
 from embedckpt.storage.files import InputFile
-from embedckpt.storage.kvstore import OCDBT_MANIFEST, ocdbt_spec, ocdbt_values
+from embedckpt.storage.kvstore import OCDBT_MANIFEST, ocdbt_spec
 from embedckpt.storage.location import Location
 
 _WITH_DATA = ("jax.Array", "np.ndarray", "scalar", "string")
@@ -36,7 +37,7 @@ class Tree:
         self._version = 3 if metadata.get("use_zarr3") else 2
         self._database = Database(
             folder,
-            ocdbt_values(folder, files) if self.is_ocdbt else files,
+            OcdbtValues(folder, files) if self.is_ocdbt else files,
             ocdbt_spec(folder) if self.is_ocdbt else folder.kvstore(),
             may_lack_chunks=metadata.get("store_array_data_equal_to_fill_value", False) is False,
         )

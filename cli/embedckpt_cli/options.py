@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -81,6 +82,17 @@ def resources(command: Command) -> Command:
     return gather
 
 
+def cluster_resources(command: Command) -> Command:
+    """In place of `resources`, for a job that can also run on a cluster."""
+
+    @click.option("--scheduler", metavar="ADDRESS", help="Have this Dask scheduler's workers move the data.")
+    @functools.wraps(command)
+    def gather(resources: embedckpt.Resources, scheduler: str | None, **rest: Any) -> int:
+        return command(resources=dataclasses.replace(resources, scheduler=scheduler), **rest)
+
+    return resources(gather)
+
+
 ALLOW_MIXED_HELP = "Read a store's table even if its shards came from different checkpoints."
 
 tables = _group(
@@ -113,6 +125,10 @@ output = _group(
 )
 
 dry_run: Decorator = click.option("--dry-run", is_flag=True, help="Show what would be done, and write nothing.")
+
+resume: Decorator = click.option(
+    "--resume", is_flag=True, help="Go on from where a killed run of this command stopped."
+)
 
 wait: Decorator = click.option(
     "--wait",

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from embedckpt.common.errors import RequestError
 from embedckpt.operations.boundary import job
+from embedckpt.operations.local_only import local_only
 from embedckpt.operations.options import Resources, scratch_of
 from embedckpt.operations.selection import select_tables
 from embedckpt.operations.update import StepSummary, limits_of
@@ -72,7 +73,7 @@ def accumulator_apply(
     The outcome is "added", "stale", or "already_applied" under the key `once`. Concurrent calls all count.
     """
     location, file, step = Location.parse(store), Location.parse(gradient), as_step("the local step", local_step)
-    resources = resources or Resources()
+    resources = local_only(resources)
     limits, scratch = limits_of(resources), scratch_of(resources)
 
     def attempt() -> AccumulatorReport:
@@ -109,7 +110,7 @@ def accumulator_take(
     The same commit clears the accumulator and adds 1 to its global step. With fewer than `num_required` gradients
     nothing changes, and the outcome is "too_few" rather than "taken".
     """
-    location, limits = Location.parse(store), limits_of(resources or Resources())
+    location, limits = Location.parse(store), limits_of(local_only(resources))
     file, overrides = None if output is None else Location.parse(output), Overrides(hyperparameters or {}, global_step)
     check_reduction(reduction)
     if not update and (hyperparameters or global_step is not None):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from embedckpt.common.errors import quoted
 from embedckpt.operations.boundary import job
+from embedckpt.operations.local_only import local_only
 from embedckpt.operations.options import Resources
 from embedckpt.operations.selection import select_tables
 from embedckpt.operations.update import limits_of
@@ -54,7 +55,7 @@ def compact(
     dry_run: bool = False,
 ) -> CompactReport:
     """Fold patches, and shards that were loaded one by one, into one Zarr array per slot. No value changes."""
-    location, limits = Location.parse(store), limits_of(resources or Resources())
+    location, limits = Location.parse(store), limits_of(local_only(resources))
 
     def attempt() -> CompactReport:
         planned_on = revisions.head(location)

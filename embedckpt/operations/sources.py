@@ -12,7 +12,7 @@ from embedckpt.common.errors import RequestError, quoted
 from embedckpt.conventions.catalog import Source
 from embedckpt.conventions.checkpoint_source import CheckpointSource
 from embedckpt.conventions.discovery import Hints
-from embedckpt.formats.registry import open_checkpoint, wrong_step
+from embedckpt.formats.registry import wrong_step
 from embedckpt.layout.files import MAX_LAYOUT_SIZE, parse_layout
 from embedckpt.layout.layout import Job, Layout
 from embedckpt.layout.placement import PlacementOptions, sharding_named
@@ -21,6 +21,7 @@ from embedckpt.storage.files import InputFile
 from embedckpt.storage.location import Location, PathLike
 from embedckpt.store.revisions import is_store, reading
 from embedckpt.store.source import StoreSource
+from embedckpt.transfer.recipes import open_for_any_process
 
 
 def read_layout(path: PathLike, options: PlacementOptions | None = None) -> Layout:
@@ -69,5 +70,5 @@ def open_source(
             yield source
     else:
         hints = hints or hints_of(options)
-        with closing(open_checkpoint(location, options.step, scratch_of(resources))) as reader:
+        with closing(open_for_any_process(location, options.step, scratch_of(resources))) as reader:
             yield CheckpointSource(reader, hints)

@@ -9,6 +9,7 @@ from functools import partial
 
 from embedckpt.common.errors import RequestError
 from embedckpt.operations.boundary import job
+from embedckpt.operations.local_only import local_only
 from embedckpt.operations.options import Resources, budget_of, scratch_of
 from embedckpt.optimizers.settings import Settings
 from embedckpt.storage.location import Location, PathLike
@@ -81,7 +82,7 @@ def update(
     `hyperparameters` and `global_step` override a batch's, which override the layout's. A table that has had the same
     batches under the key `once` is left alone. A bad batch raises RequestError, and changes nothing.
     """
-    location, resources = Location.parse(store), resources or Resources()
+    location, resources = Location.parse(store), local_only(resources)
     files = [Location.parse(path) for path in ([batches] if isinstance(batches, str | os.PathLike) else batches)]
     if not files:
         raise RequestError("there is no batch to apply")

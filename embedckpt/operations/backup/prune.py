@@ -15,6 +15,7 @@ from embedckpt.backup.windows import Workers
 from embedckpt.common.errors import RequestError
 from embedckpt.operations.backup.listing import SnapshotSummary, summarise_snapshot
 from embedckpt.operations.boundary import job
+from embedckpt.operations.local_only import local_only
 from embedckpt.operations.options import Resources, budget_of
 from embedckpt.storage.location import Location, PathLike
 from embedckpt.store.leases import Claim, live_leases
@@ -69,7 +70,7 @@ def backup_prune(
             "pruning needs a policy that keeps something",
             remedy="pass 1 or more to --keep-last, --keep-hourly, --keep-daily, --keep-weekly or --keep-monthly",
         )
-    opened, limits = Repository(Location.parse(repository)), resources or Resources()
+    opened, limits = Repository(Location.parse(repository)), local_only(resources)
     workers = Workers(budget_of(limits), limits.progress)
     if dry_run:
         with opened.reading(_JOB) as manifest:

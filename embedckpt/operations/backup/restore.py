@@ -15,6 +15,7 @@ from embedckpt.formats.registry import SINGLE_FILE, SUFFIXES
 from embedckpt.layout.placement import Placement, PlacementOptions
 from embedckpt.operations.boundary import job
 from embedckpt.operations.convert import convert_cargo
+from embedckpt.operations.local_only import local_only
 from embedckpt.operations.options import Resources, SourceOptions, budget_of
 from embedckpt.operations.outputs import Output
 from embedckpt.operations.reports import TransferReport, transfer_report
@@ -47,7 +48,7 @@ def backup_restore(
     With another format, or only some of the tensors, this is `convert` of the snapshot.
     """
     opened, options = Repository(Location.parse(repository)), source_options or SourceOptions()
-    limits = resources or Resources()
+    limits = local_only(resources)
     with opened.reading("backup restore") as manifest:
         entry = opened.choose(manifest, name, options.snapshot if snapshot is None else snapshot, options.step)
         source = open_snapshot(Shelf(opened.folder).open(entry), hints_of(options))

@@ -12,6 +12,7 @@ from embedckpt.conventions.native import NATIVE
 from embedckpt.layout.placement import Placement
 from embedckpt.operations.boundary import job
 from embedckpt.operations.inspect.stats import table_stats
+from embedckpt.operations.local_only import local_only
 from embedckpt.operations.options import Resources, SourceOptions
 from embedckpt.operations.reports import PlacementSummary, SlotSummary, summarise_placement, summarise_slots
 from embedckpt.operations.selection import select_tables
@@ -86,7 +87,7 @@ def inspect(
 
     With `stats`, the tables are read, for the range, mean and row norms of each slot and the balance of the shards.
     """
-    limits = resources or Resources()
+    limits = local_only(resources)
     with open_source(path, "inspect", source_options or SourceOptions(), limits) as source:
         catalog = source.catalog
         numbers = select_tables(catalog.tables, table_names, table_ids, catalog.location)

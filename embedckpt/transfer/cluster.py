@@ -1,0 +1,229 @@
+"""Running tasks on a Dask cluster, with plain futures. No other module imports Dask.
+
+The work is one future of bytes. The scheduler can make it again when a worker dies, a worker fetches it for its first
+task, and all forget it when this client goes. The scheduler sees only bytes, so it needs no embedckpt.
+"""
+
+from __future__ import annotations
+
+import logging
+import queue
+import secrets
+import threading
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+from embedckpt._version import VERSION
+from embedckpt.common.errors import EmbedckptError, RequestError, StorageError, quoted
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+#: How long a job waits for a worker while the cluster has none.
+SECONDS_WITHOUT_WORKERS = 120.0
+_SECONDS_TO_STOP = 60.0
+_SECONDS_BETWEEN_LOOKS = 0.5  # at which workers there are
+_SECONDS_TO_FETCH = 10.0
+_LOGGERS = ("asyncio", "distributed", "tornado")
+_INSTALL = 'the extra `embedckpt[dask]`, from the project\'s path or git URL: pip install "./embedckpt[dask]"'
+
+
+def run_on_cluster(address: str, work: Callable[[T], R], tasks: Iterable[T], take: Callable[[T, R], None]) -> None:
+    """Have workers do the tasks, roughly in order, and call `take` in this thread, once with each result.
+
+    Each thread of a worker gets a copy of `work`, as `shipping` makes it. A task may be done twice. A long one should
+    stop when `interrupts.is_interrupted`. After a failure or an interrupt no more start, and none is left running.
+    """
+    dask = _import_dask()
+    from embedckpt.transfer import shipping
+
+    with _quiet():
+        run = _Run(dask, address, shipping.pack(work), shipping.working_folder())
+        try:
+            for task, result in run.results((task, shipping.pack(task)) for task in tasks):
+                take(task, shipping.unpack_result(result))
+        finally:
+            run.end()
+
+
+def _import_dask() -> Any:
+    try:
+        import distributed
+    except ImportError as error:
+        raise RequestError("--scheduler needs Dask, which is not installed", remedy=f"install {_INSTALL}") from error
+    return distributed
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """What Dask would log or warn of here either mends itself or becomes one of our errors."""
+    names = [*_LOGGERS, *(name for name in list(logging.root.manager.loggerDict) if name.startswith(_LOGGERS))]
+    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
+    try:
+        for logger in levels:
+            logger.setLevel(logging.CRITICAL + 1)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="distributed")
+            yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)
+
+
+def _remote_functions() -> tuple[Callable[..., bytes | tuple[str, str | None]], Callable[[str], bool]]:
+    """Being local, these are pickled whole: so they run where embedckpt is absent, and can say so."""
+
+    def do(version: str, name: str, work: bytes, task: bytes, folder: str) -> bytes | tuple[str, str | None]:
+        from distributed import get_worker
+
+        worker = get_worker()
+        try:
+            from embedckpt._version import VERSION as found
+
+            if found != version:
+                return worker.address, found
+            from embedckpt.transfer.cluster_worker import serve
+        except ImportError:
+            return worker.address, None
+        return serve(name, work, task, folder, lambda: f"work-{name}" in worker.data)
+
+    def end(name: str) -> bool:
+        from embedckpt.transfer import cluster_worker
+
+        return cluster_worker.end(name)
+
+    return do, end
+
+
+class _Run:
+    def __init__(self, dask: Any, address: str, work: bytes, folder: str) -> None:
+        self._dask, self._address, self._work, self._folder = dask, address, work, folder
+        self._name = secrets.token_hex(8)
+        self._do, self._end = _remote_functions()
+        self._client = self._connect()
+        #: For each future that is out: its task, and the worker that it was meant for.
+        self._out: dict[Any, tuple[Any, str]] = {}
+        self._done: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._threads: dict[str, int] = {}
+        self._looked, self._staffed = -_SECONDS_BETWEEN_LOOKS, time.monotonic()
+
+    def _connect(self) -> Any:
+        try:
+            if not self._address.strip():
+                raise ValueError("it is empty")  # Dask would start a cluster of its own
+            return self._dask.Client(self._address, set_as_default=False, name="embedckpt")
+        except (ValueError, TypeError) as error:
+            message = f"{quoted(self._address)} is not the address of a Dask scheduler"
+            raise RequestError(message, expected="such as tcp://host:8786", found=str(error)) from error
+        except Exception as error:
+            remedy = "check the address, and that `dask scheduler` runs there"
+            message = "the Dask scheduler cannot be reached"
+            raise StorageError(message, file=self._address, found=str(error), remedy=remedy) from error
+
+    def results(self, tasks: Iterator[tuple[T, bytes]]) -> Iterator[tuple[T, bytes]]:
+        with self._talking():
+            work = self._client.submit(bytes, self._work, key=f"work-{self._name}")
+        numbered = enumerate(tasks)
+        upcoming = next(numbered, None)
+        while upcoming or self._out:
+            for worker in self._vacancies():
+                if upcoming:
+                    self._submit(work, worker, upcoming[0], *upcoming[1])
+                    upcoming = next(numbered, None)
+            with suppress(queue.Empty):
+                future = self._done.get(timeout=_SECONDS_BETWEEN_LOOKS)
+                if (result := self._fetch(future)) is not None:
+                    yield self._out.pop(future)[0], result
+                    future.release()
+
+    def _vacancies(self) -> list[str]:
+        """A worker for each task that may go out now: one for each of its threads, then one to wait its turn.
+
+        Left to itself, Dask would send every task to the one worker that has the work.
+        """
+        if (now := time.monotonic()) - self._looked >= _SECONDS_BETWEEN_LOOKS:
+            with self._talking():
+                self._threads, self._looked = self._client.nthreads(), now
+            if self._threads:
+                self._staffed = now
+            elif now - self._staffed > SECONDS_WITHOUT_WORKERS:
+                raise StorageError(
+                    f"the cluster has had no worker for {SECONDS_WITHOUT_WORKERS:g} seconds",
+                    file=self._address,
+                    remedy=f"start some with `dask worker {self._address}`",
+                )
+        given = Counter(worker for _, worker in self._out.values())
+        places = [(n / most, name) for name, most in self._threads.items() for n in range(given[name], most + 1)]
+        return [worker for _, worker in sorted(places)]
+
+    def _submit(self, work: Any, worker: str, number: int, task: object, packed: bytes) -> None:
+        with self._talking():
+            future = self._client.submit(
+                self._do,
+                *(VERSION, self._name, work, packed, self._folder),
+                key=f"embedckpt-{self._name}-{number}",
+                workers=[worker],
+                allow_other_workers=True,
+                priority=-number,
+            )
+            self._out[future] = task, worker
+            future.add_done_callback(self._done.put)
+
+    def _fetch(self, future: Any) -> bytes | None:
+        """None if the result was lost with its worker, and is being made again."""
+        with self._talking():
+            try:
+                result: bytes | tuple[str, str | None] = future.result(_SECONDS_TO_FETCH)
+            except TimeoutError:
+                future.add_done_callback(self._done.put)
+                return None
+        if isinstance(result, bytes):
+            return result
+        worker, version = result
+        raise RequestError(
+            f"a worker has {'another version of embedckpt' if version else 'no embedckpt, or not all that it needs'}",
+            file=worker,
+            expected=f"embedckpt {VERSION}",
+            found=version and f"embedckpt {version}",
+            remedy=f"on every worker, install this version with {_INSTALL}",
+        )
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except EmbedckptError:
+            raise
+        except self._dask.KilledWorker as error:
+            raise StorageError(
+                "one worker after another died while it had the same task",
+                file=self._address,
+                remedy="see the workers' logs; if they ran out of memory, lower --max-memory or their --nthreads",
+            ) from error
+        except Exception as error:
+            raise StorageError(
+                "the Dask scheduler was lost, or gave the job up",
+                file=self._address,
+                found=f"{type(error).__name__}: {error}".splitlines()[0],
+                remedy="see the scheduler's log, then run this again",
+            ) from error
+
+    def end(self) -> None:
+        """Stop what runs, and free what workers hold. Those that do not answer are waited for only so long."""
+        stopping = threading.Thread(target=self._stop, name="embedckpt", daemon=True)
+        stopping.start()
+        stopping.join(_SECONDS_TO_STOP)
+        with suppress(Exception):
+            self._client.close(timeout=5)
+
+    def _stop(self) -> None:
+        with suppress(Exception):
+            self._client.cancel(list(self._out))
+            while self._client.status == "running":
+                if False not in self._client.run(self._end, self._name, on_error="return").values():
+                    return
+                time.sleep(0.02)

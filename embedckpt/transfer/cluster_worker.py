@@ -1,0 +1,94 @@
+"""What a worker of a cluster holds of a job: a copy of its work for each task that runs at one time."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any
+
+from embedckpt.common import interrupts
+from embedckpt.common.errors import StorageError
+from embedckpt.transfer import shipping
+
+_SECONDS_BETWEEN_LOOKS = 1.0  # at whether a job's client is still there
+
+_lock = threading.Lock()  # guards the following, and the jobs' counts and copies
+_jobs: dict[str, _Job] = {}
+_ended: deque[str] = deque(maxlen=1024)
+
+
+class _Copy:
+    """The work, on a thread of its own: the buffers that it borrows go when that ends."""
+
+    def __init__(self, interrupted: threading.Event) -> None:
+        self._thread = ThreadPoolExecutor(1, "embedckpt", interrupts.watch, (interrupted,))
+        self._cleanup = ExitStack()
+        self._work: Callable[[Any], Any] | None = None
+
+    def run(self, work: bytes, task: bytes) -> Any:
+        return self._thread.submit(self._run, work, task).result()
+
+    def _run(self, work: bytes, task: bytes) -> Any:
+        if self._work is None:
+            self._work = shipping.unpack(work, self._cleanup)
+        return self._work(shipping.unpack(task, self._cleanup))
+
+    def close(self) -> None:
+        self._thread.submit(self._cleanup.close)
+        self._thread.shutdown()
+        self._work = None
+
+
+class _Job:
+    def __init__(self, name: str, is_wanted: Callable[[], bool]) -> None:
+        self.interrupted = threading.Event()
+        self.idle: list[_Copy] = []
+        self.running = 0
+        self.is_closed = False
+        threading.Thread(target=self._keep, args=(name, is_wanted), name="embedckpt", daemon=True).start()
+
+    def _keep(self, name: str, is_wanted: Callable[[], bool]) -> None:
+        while not self.is_closed:
+            if self.interrupted.wait(_SECONDS_BETWEEN_LOOKS):
+                time.sleep(0.01 if self.running else 0)
+            with _lock:
+                self.is_closed = not self.running and (self.interrupted.is_set() or not is_wanted())
+        for copy in self.idle:
+            copy.close()
+        with _lock:
+            if _jobs.get(name) is self:
+                del _jobs[name]
+
+
+def serve(name: str, work: bytes, task: bytes, folder: str, is_wanted: Callable[[], bool]) -> bytes:
+    """Do a task of the job `name`. Its copies are kept until `end`, or until `is_wanted` says no."""
+    with _lock:
+        if name in _ended:
+            return shipping.pack_failure(StorageError("the job was stopped"), folder)
+        if name not in _jobs or _jobs[name].is_closed:
+            _jobs[name] = _Job(name, is_wanted)
+        job = _jobs[name]
+        job.running += 1
+        copy = job.idle.pop() if job.idle else _Copy(job.interrupted)
+    try:
+        return shipping.pack_result(copy.run(work, task), folder)
+    except BaseException as error:
+        return shipping.pack_failure(error, folder)
+    finally:
+        with _lock:
+            job.running -= 1
+            job.idle.append(copy)
+
+
+def end(name: str) -> bool:
+    """Interrupt a job's tasks and let no more start. Does not wait: says whether nothing is left of the job."""
+    with _lock:
+        if name not in _ended:
+            _ended.append(name)
+        if name in _jobs:
+            _jobs[name].interrupted.set()
+        return name not in _jobs

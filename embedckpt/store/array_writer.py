@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 from numpy.typing import NDArray
 
 from embedckpt.common.buffers import borrow
 from embedckpt.common.checksums import CRC32C
 from embedckpt.common.dtypes import Array, as_bytes
-from embedckpt.storage.files import OutputFile, write_file
+from embedckpt.common.errors import DamagedDataError
+from embedckpt.storage.files import InputFile, write_file
 from embedckpt.storage.location import Location
+from embedckpt.storage.outlets import vanished, write_into
+from embedckpt.storage.publish import sync
 from embedckpt.store import zarr
 from embedckpt.store.arrays import StoredArray
 from embedckpt.store.digests import digest
@@ -17,10 +22,13 @@ from embedckpt.store.grid import Grid
 
 
 class ArrayWriter:
+    """Pickled copies may write files too, even the same ones, and hand their digests over to the original."""
+
     def __init__(self, folder: Location, grid: Grid) -> None:
         self.grid = grid
         self._folder = folder
-        self._digests = [""] * len(grid)
+        self._digests: dict[int, str] = {}
+        self._unreported: list[int] = []
         folder.make_folder()
 
     def write(self, first: int, values: Array) -> None:
@@ -29,31 +37,74 @@ class ArrayWriter:
         file = grid.file_of(first)
         if grid.file_ids(file) != range(first, first + len(values)):
             raise ValueError("a window must be exactly one file of the grid")
-        data = as_bytes(self._arranged(file, as_bytes(values).reshape(len(values), -1)))
-        size, view = grid.block_cells * grid.row_bytes, data.data
-        tail = zarr.tail(grid, [CRC32C.of(view[start : start + size]) for start in range(0, data.size, size)])
-        output = OutputFile(self._folder / zarr.file_name(grid, file))
-        output.write_at(data.size, tail)  # first, so that no page is touched once the disk has started on it
-        output.write_at(0, data)
+        whole, rows = borrow("store file", self._file_size), as_bytes(values).reshape(len(values), -1)
+        location, size = self.location(file), grid.cells * grid.row_bytes
+        if grid.in_id_order and len(rows) == grid.cells and not location.is_remote:
+            data = as_bytes(rows)
+        else:
+            data = whole[:size]
+            self._arrange(file, rows, data.reshape(grid.cells, -1))
+        tail = self._tail(data)
+        if location.is_remote:
+            whole[size:] = np.frombuffer(tail, np.uint8)
+            write_file(location, whole)
+        else:
+            try:
+                write_into(location, size, tail)  # first, so that no page is touched once the disk has started on it
+                write_into(location, 0, data)
+            except FileNotFoundError:
+                raise vanished(self._folder) from None
         self._digests[file] = digest(tail)
+        self._unreported.append(file)
 
-    def _arranged(self, file: int, rows: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        grid = self.grid
-        if grid.in_id_order and len(rows) == grid.cells:
-            return rows
-        cells = borrow("store file", (grid.cells, grid.row_bytes))
-        if grid.in_id_order:
+    def location(self, file: int) -> Location:
+        return self._folder / zarr.file_name(self.grid, file)
+
+    @property
+    def _file_size(self) -> int:
+        return self.grid.cells * self.grid.row_bytes + zarr.tail_size(self.grid)
+
+    def _tail(self, data: NDArray[np.uint8]) -> bytes:
+        size, view = self.grid.block_cells * self.grid.row_bytes, data.data
+        return zarr.tail(self.grid, [CRC32C.of(view[start : start + size]) for start in range(0, data.size, size)])
+
+    def _arrange(self, file: int, rows: NDArray[np.uint8], cells: NDArray[np.uint8]) -> None:
+        if self.grid.in_id_order:
             cells[: len(rows)], cells[len(rows) :] = rows, 0
-            return cells
-        sources = grid.ids_in_cells(file)
+            return
+        sources = self.grid.ids_in_cells(file)
         np.take(rows, sources, axis=0, out=cells, mode="clip")
-        if len(rows) < grid.cells:
+        if len(rows) < len(cells):
             cells[sources >= len(rows)] = 0
-        return cells
+
+    def hand_over(self, *, durably: bool = True) -> dict[int, str]:
+        """The digest of each file that was written since the last call. Call while nothing is being written."""
+        files, self._unreported = self._unreported, []
+        for file in files if durably else ():
+            sync(self.location(file))
+        return {file: self._digests[file] for file in files}
+
+    def take_over(self, digests: Mapping[int, str]) -> None:
+        self._digests |= digests
+
+    def holds(self, file: int, expected: str) -> bool:
+        """Whether a file that an earlier run wrote is still whole. An object is whole if it is there."""
+        try:
+            source = InputFile(self.location(file))
+            if source.location.is_remote or source.size != self._file_size:
+                return source.size == self._file_size
+            source.read_into(0, whole := borrow("store file", source.size))
+        except (FileNotFoundError, DamagedDataError):
+            return False
+        size = self.grid.cells * self.grid.row_bytes
+        return digest(whole[size:]) == digest(self._tail(whole[:size])) == expected
 
     def finish(self) -> StoredArray:
-        if sum(map(bool, self._digests)) != sum(1 for _ in self.grid):
+        if len(self._digests) != sum(1 for _ in self.grid):
             raise ValueError(f"{self._folder} was not written in full")
-        metadata = zarr.metadata(self.grid)
-        write_file(self._folder / zarr.METADATA, metadata)
-        return StoredArray(self._folder.name, self.grid, digest(metadata), tuple(self._digests))
+        metadata, location = zarr.metadata(self.grid), self._folder / zarr.METADATA
+        if not location.is_remote:
+            location.remove()  # a run that was killed may have come this far
+        write_file(location, metadata)
+        digests = tuple(self._digests.get(file, "") for file in range(len(self.grid)))
+        return StoredArray(self._folder.name, self.grid, digest(metadata), digests)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +16,10 @@ from numpy.typing import NDArray
 from embedckpt.common.errors import ConflictError, DamagedDataError, RequestError
 from embedckpt.common.sizes import KIB, format_size
 from embedckpt.storage._syscalls import start_writeback
+from embedckpt.storage.buckets import objects, ranges
+from embedckpt.storage.buckets.folders import folders_now
 from embedckpt.storage.location import Location
+from embedckpt.storage.streams import RangeStream
 
 Bytes: TypeAlias = bytes | bytearray | memoryview | NDArray[np.uint8]
 
@@ -84,9 +89,20 @@ class InputFile:
     Raises FileNotFoundError if there is no such file; the caller knows what that means.
     """
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, entry: objects.Entry | None = None) -> None:
         self.location = location
-        self._version = _version(os.stat(location.path))
+        self._version: tuple[int, int | str, int]
+        if not location.is_remote:
+            self._version = _version(os.stat(location.path))
+        elif entry := entry or folders_now().entry_of(location):
+            self._version = entry.size, entry.version, 0
+        else:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), location.path)
+
+    @classmethod
+    def from_entry(cls, location: Location, entry: objects.Entry) -> InputFile:
+        """Pin an object to the version that a listing showed, with no request."""
+        return cls(location, entry)
 
     def __str__(self) -> str:
         return str(self.location)
@@ -97,10 +113,13 @@ class InputFile:
 
     @property
     def stamp(self) -> str:
-        """Size and time of the last change: an identity for formats that hold no checksum."""
+        """Size and time of the last change, or an object's version: an identity for formats that hold no checksum."""
         return f"{self._version[0]}-{self._version[1]}"
 
     def read_into(self, offset: int, out: Bytes) -> None:
+        if self.location.is_remote:
+            self._read_object(offset, out)
+            return
         try:
             with opened(self.location, os.O_RDONLY) as fd:
                 complete = offset <= self.size and read_fully(fd, offset, out)
@@ -111,6 +130,13 @@ class InputFile:
             raise self._changed()
         if not complete:
             raise self._cut_short(offset + len(out))
+
+    def _read_object(self, offset: int, out: Bytes) -> None:
+        view = memoryview(out)  # type: ignore[arg-type]
+        if offset + view.nbytes > self.size:
+            raise self._cut_short(offset + view.nbytes)
+        if view.nbytes and not ranges.read_into(self.location, str(self._version[1]), offset, view.cast("B")):
+            raise self._changed()
 
     def read(self, offset: int, size: int) -> bytes:
         if offset + size > self.size:
@@ -132,10 +158,15 @@ class InputFile:
 
     def stream(self) -> BinaryIO:
         """A seekable file object, for libraries that want one. Close it, and call `check_unchanged`."""
+        if self.location.is_remote:
+            return io.BufferedReader(RangeStream(self), 256 * KIB)
         return open(self.location.path, "rb")
 
     def check_unchanged(self) -> None:
-        self.read_into(0, bytearray())
+        if not self.location.is_remote:
+            self.read_into(0, bytearray())
+        elif not ranges.is_current(self.location, str(self._version[1])):
+            raise self._changed()
 
     def _changed(self) -> ConflictError:
         return ConflictError(
@@ -158,8 +189,27 @@ def _version(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ino
 
 
+def pin_below(folder: Location) -> dict[str, InputFile]:
+    """Every file below a folder, as it is now, by relative path. Its own entries may be links to folders."""
+    if folder.is_remote:
+        return {entry.name: InputFile(folder / entry.name, entry) for entry in folders_now().below(folder)}
+    files = {}
+    try:
+        for name in folder.names():
+            child = folder / name
+            for path in [name] if child.is_file() else [f"{name}/{below}" for below in child.walk()]:
+                files[path] = InputFile(folder / path)
+    except FileNotFoundError as error:
+        raise ConflictError(
+            "the folder changed while it was being read",
+            file=folder,
+            remedy="run this again once its writer has finished",
+        ) from error
+    return files
+
+
 class OutputFile:
-    """A new file, written by range in any order. It is durable only after `publish.sync_tree`."""
+    """A new local file, written by range in any order. It is durable only after `publish.sync_tree`."""
 
     def __init__(self, location: Location, size: int = 0) -> None:
         self.location = location
@@ -183,4 +233,7 @@ class OutputFile:
 
 def write_file(location: Location, data: Bytes) -> None:
     """Write a new file whole. It is durable only after `publish.sync_tree`."""
-    OutputFile(location).write_at(0, data)
+    if location.is_remote:
+        objects.put(location, data)
+    else:
+        OutputFile(location).write_at(0, data)

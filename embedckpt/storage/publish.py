@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from embedckpt.common import commit_point
 from embedckpt.common.errors import ConflictError
 from embedckpt.storage import _syscalls
+from embedckpt.storage.buckets import objects
 from embedckpt.storage.files import opened, write_file
 from embedckpt.storage.location import Location
 from embedckpt.storage.locks import exclusive
@@ -19,13 +20,17 @@ _SYNC_THREADS = 16  # file systems fold concurrent fsyncs into one journal commi
 
 
 def sync(location: Location) -> None:
-    """Make one file, or the names in one folder, durable."""
+    """Make one file, or the names in one folder, durable. An object is durable once it is written."""
+    if location.is_remote:
+        return
     with opened(location, os.O_RDONLY) as fd:
         os.fsync(fd)
 
 
 def sync_tree(location: Location) -> None:
     """Make a file, or a folder and all in it, durable, with its name in its parent."""
+    if location.is_remote:
+        return
     everything = [location, location.parent]
     for folder, folders, files in os.walk(location.path, onerror=_raise_unless_file):
         everything += [Location(os.path.join(folder, name)) for name in (*files, *folders)]
@@ -44,7 +49,7 @@ def _raise_unless_file(error: OSError) -> None:
 
 
 def make_durable_folder(location: Location) -> None:
-    if not location.is_folder():
+    if not location.is_remote and not location.is_folder():
         make_durable_folder(location.parent)
         location.make_folder()
         sync(location.parent)
@@ -52,6 +57,9 @@ def make_durable_folder(location: Location) -> None:
 
 def read_current(location: Location, limit: int) -> bytes | None:
     """Up to `limit` bytes of a file that `replace_if` may swap at any time, or None if it is absent."""
+    if location.is_remote:
+        found = objects.get(location)
+        return found[0][:limit] if found else None
     try:
         with open(location.path, "rb") as file:
             return file.read(min(limit, os.fstat(file.fileno()).st_size))
@@ -61,6 +69,8 @@ def read_current(location: Location, limit: int) -> bytes | None:
 
 def replace_if(location: Location, expected: bytes | None, contents: bytes) -> bool:
     """Durably replace a small file, if it still holds `expected` (None: if it is absent)."""
+    if location.is_remote:
+        return _replace_object_if(location, expected, contents)
     with exclusive(Location(f"{location.path}.lock")):
         draft = Location(f"{location.path}.next")
         draft.remove()
@@ -77,10 +87,23 @@ def replace_if(location: Location, expected: bytes | None, contents: bytes) -> b
     return True
 
 
+def _replace_object_if(location: Location, expected: bytes | None, contents: bytes) -> bool:
+    current, version = objects.get(location) or (None, None)
+    if current != expected:
+        return False
+    was_reached = commit_point.is_reached()
+    commit_point.reach()
+    if objects.put_if(location, version, contents) is not None:
+        return True
+    if not was_reached:
+        commit_point.retreat()
+    return False
+
+
 def discard_draft(location: Location) -> None:
     """Remove what a `replace_if` of this file left when it was killed."""
     draft = Location(f"{location.path}.next")
-    if draft.exists():
+    if not draft.is_remote and draft.exists():
         with exclusive(Location(f"{location.path}.lock")):
             draft.remove()
 

@@ -4,7 +4,7 @@ from embedckpt.common.errors import RequestError
 from embedckpt.storage.location import Location
 
 
-@pytest.mark.parametrize("given", ["", "a\0b", "gs://bucket/key"])
+@pytest.mark.parametrize("given", ["", "a\0b", "ftp://host/key"])
 def test_what_is_no_local_path_is_refused(given):
     with pytest.raises(RequestError):
         Location.parse(given)

@@ -1,0 +1,103 @@
+"""Bounded retries, and our errors for what a bucket's server or libraries report."""
+
+from __future__ import annotations
+
+import os
+import random
+import re
+import time
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from typing import TypeVar
+
+from embedckpt.common import interrupts
+from embedckpt.common.errors import ConflictError, EmbedckptError, RequestError, StorageError
+from embedckpt.storage.location import Location
+
+T = TypeVar("T")
+
+#: Seconds without a connection, or without a byte, after which an attempt is given up.
+CONNECT_SECONDS = 10
+STALL_SECONDS = 20
+#: For requests that make the server copy data before it answers.
+SLOW_SECONDS = 120
+FIRST_PAUSE = 0.05
+LONGEST_PAUSE = 4.0
+
+_ATTEMPTS = 10
+_PATIENCE = 60.0  # no new attempt starts this long after the first failure
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_PASSING_CODES = ("ABORTED", "DEADLINE_EXCEEDED", "UNAVAILABLE")
+_TENSORSTORE_CODE = re.compile(r"[A-Z_]+(?=: )")
+_TENSORSTORE_STATUS = re.compile(r"\[http_response_code='(\d+)'\]")
+_TENSORSTORE_STATUSES = {"NOT_FOUND": 404, "OUT_OF_RANGE": 416, "PERMISSION_DENIED": 403, "UNAUTHENTICATED": 401}
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    text: str
+    #: The HTTP status, if the server answered.
+    status: int | None = None
+    #: Whether another attempt may succeed, whatever the status.
+    passing: bool = False
+
+
+def most_attempts() -> int:
+    given = os.environ.get("AWS_MAX_ATTEMPTS", "")
+    return max(int(given), 1) if given.isdecimal() else _ATTEMPTS
+
+
+def retrying(
+    location: Location,
+    call: Callable[[], T],
+    diagnose: Callable[[Exception], Fault | None],
+    access_remedy: str,
+    none_for: Container[int] = (),
+) -> T | None:
+    attempts, deadline = 0, None
+    while True:
+        try:
+            return call()
+        except EmbedckptError:
+            raise
+        except Exception as error:
+            if (fault := diagnose(error) or _tensorstore_fault(error)) is None:
+                raise
+            attempts += 1
+            deadline = deadline or time.monotonic() + _PATIENCE
+            if not fault.passing and fault.status not in _PASSING_STATUSES:
+                if fault.status is not None and fault.status in none_for:
+                    return None
+                raise _refusal(location, fault, access_remedy) from error
+            if attempts >= most_attempts() or time.monotonic() > deadline or interrupts.is_interrupted():
+                raise StorageError(
+                    f"the bucket's server could not be reached or kept failing; gave up at attempt {attempts}",
+                    file=location,
+                    found=fault.text,
+                    remedy="check the network and the endpoint, then run this again",
+                ) from error
+        time.sleep(min(FIRST_PAUSE * 2 ** min(attempts - 1, 16), LONGEST_PAUSE) * random.uniform(0.5, 1))
+
+
+def _tensorstore_fault(error: Exception) -> Fault | None:
+    message = str(error)
+    if not isinstance(error, ValueError) or not (code := _TENSORSTORE_CODE.match(message)):
+        return None
+    answered = _TENSORSTORE_STATUS.search(message)
+    status = int(answered[1]) if answered else _TENSORSTORE_STATUSES.get(code[0])
+    text = re.sub(r"All \d+ retry attempts failed: ", "", message.split(" [")[0])[:300]
+    passing = code[0] in _PASSING_CODES or "[curl_code=" in message
+    return Fault(f"{text} (HTTP {status})" if answered else text, status, passing)
+
+
+def _refusal(location: Location, fault: Fault, access_remedy: str) -> EmbedckptError:
+    if fault.status in (401, 403):
+        return StorageError("access to the bucket was refused", file=location, found=fault.text, remedy=access_remedy)
+    if fault.status == 404:
+        return RequestError("there is no such bucket", file=location, remedy="check its name and the endpoint")
+    remedy = f"check the endpoint; {access_remedy}"
+    return StorageError("a request to the bucket failed", file=location, found=fault.text, remedy=remedy)
+
+
+def upload_gone(location: Location) -> ConflictError:
+    return ConflictError("the unfinished upload was removed by someone else", file=location, remedy="run this again")

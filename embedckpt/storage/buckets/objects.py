@@ -1,0 +1,153 @@
+"""Whole objects: looking at them, reading, writing, copying and deleting them. Nothing here is cached but facts
+about a server."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from embedckpt.common.errors import ConflictError, EmbedckptError, RequestError
+from embedckpt.storage.buckets import values
+from embedckpt.storage.buckets.service import Entry as Entry
+from embedckpt.storage.buckets.service import Page, Service, ask, new_mark, service_of, temporary_name
+from embedckpt.storage.concurrent import concurrently
+from embedckpt.storage.location import Location
+
+if TYPE_CHECKING:
+    from embedckpt.storage.files import Bytes
+
+PAGE_SIZE = 1000
+FOLDER_SUFFIX = "_$folder$"
+
+_existing: set[Service] = set()
+_honouring: dict[Service, bool] = {}
+
+
+def pages(place: Location, prefix: str, *, delimited: bool = False, size: int = PAGE_SIZE) -> Iterator[Page]:
+    """The keys that begin with `prefix` in the bucket of `place`, placeholders and all."""
+    token = None
+    while True:
+        page = ask(place, lambda service: service.page(prefix, delimited, token, size))
+        _existing.add(service_of(place))
+        yield page
+        if not (token := page.token):
+            return
+
+
+def is_placeholder(entry: Entry) -> bool:
+    """Whether an object only stands for a folder."""
+    return entry.name.endswith(("/", FOLDER_SUFFIX))
+
+
+def entries(folder: Location) -> Iterator[Entry]:
+    """Every object below a folder, named by its relative path."""
+    prefix = folder.prefix
+    for page in pages(folder, prefix):
+        yield from (replace(each, name=each.name[len(prefix) :]) for each in page.entries if not is_placeholder(each))
+
+
+def _require_bucket(location: Location) -> None:
+    """The answer for an absent object is the same when the whole bucket is absent."""
+    if service_of(location) not in _existing:
+        next(pages(location, location.key, size=1))
+
+
+def stat(location: Location) -> Entry | None:
+    found = ask(location, lambda service: service.head(location.key), (404,)) if location.key else None
+    if found is None:
+        _require_bucket(location)
+        return None
+    return replace(found[0], name=location.name)
+
+
+def get(location: Location) -> tuple[bytes, str] | None:
+    """The contents of an object and their version."""
+    before = None
+    while location.key and (found := values.read(location)):
+        data, version = found
+        if version is not None:
+            return data, version
+        # The server does not say what it sent, so read until the version is the same before and after.
+        if (after := stat(location)) and after == before:
+            return data, after.version
+        before = after
+    _require_bucket(location)
+    return None
+
+
+def put(location: Location, data: Bytes) -> None:
+    values.write(_named(location), bytes(data))
+
+
+def put_if(location: Location, expected_version: str | None, data: Bytes) -> str | None:
+    """Write an object if it is at this version (None: if it is absent). The new version, or None if refused.
+
+    A write whose answer was lost is repeated, and the repeat refused. So an object that turns out to hold exactly
+    `data` counts as written: writers who must be told apart write something of their own.
+    """
+    contents = bytes(data)
+    if (version := values.write_if(_named(location), expected_version, contents)) is not None:
+        return version
+    if (entry := stat(location)) is None or entry.size != len(contents):
+        return None
+    found = get(location)
+    return found[1] if found and found[0] == contents else None
+
+
+def _named(location: Location) -> Location:
+    if not location.key:
+        raise RequestError("a whole bucket cannot be a file", file=location, remedy="add a name to the URL")
+    return location
+
+
+def delete(location: Location, version: str | None = None) -> bool:
+    """Delete an object, which may be gone already. With `version`: only that one, and False if it was not there."""
+    if version is None:
+        values.write(_named(location), None)
+        return True
+
+    def call(service: Service) -> bool:
+        service.delete_if(location.key, version)
+        return True
+
+    # Some servers that honour conditions on writes ignore them here.
+    if (entry := stat(location)) is None or entry.version != version:
+        return False
+    return ask(location, call, (404, 412)) or stat(location) is None
+
+
+def delete_all(locations: Iterable[Location]) -> None:
+    concurrently(delete, locations)
+
+
+def copy(source: Location, target: Location) -> None:
+    """Copy an object of any size, within one service, without moving its bytes through this machine."""
+    if source.scheme != target.scheme:
+        raise RequestError("a server copies only between its own buckets", file=target, found=str(source))
+
+    def call(service: Service) -> bool:
+        service.copy(source, _named(target).key)
+        return True
+
+    if not ask(target, call, (404,)):
+        _require_bucket(target)
+        raise ConflictError("the object was removed before it was copied", file=source, remedy="run this again")
+
+
+def honours_conditions(folder: Location) -> bool:
+    """Whether the server itself refuses to create an object that exists, and to replace another version."""
+    service = service_of(folder)
+    if service not in _honouring:
+        probe = folder / temporary_name(new_mark())
+        try:
+            put(probe, b"first")
+            # No object has this version, which is well formed as a generation and as an ETag.
+            wrong = "1" * (32 if folder.scheme == "s3" else 15)
+            accepted = concurrently(lambda version: values.write_if(probe, version, b"second"), (None, wrong))
+        finally:
+            with suppress(EmbedckptError):
+                delete(probe)
+        _honouring[service] = accepted == [None, None]
+    return _honouring[service]

@@ -1,0 +1,117 @@
+"""A shared pool of threads that wait for storage, so that many requests are in flight at once."""
+
+from __future__ import annotations
+
+import contextvars
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterable
+from typing import Generic, TypeVar, cast
+
+from embedckpt.common import interrupts
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+IO_THREADS = 64
+
+
+class _Pool:
+    """Threads are started only when none is idle, and never hold up the end of the process."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._idle = threading.Semaphore(0)
+        self._unstarted = threading.Semaphore(IO_THREADS)
+
+    def submit(self, call: Callable[[], None]) -> None:
+        self._calls.put(call)
+        if not self._idle.acquire(blocking=False) and self._unstarted.acquire(blocking=False):
+            threading.Thread(target=self._serve, name="embedckpt-io", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            self._calls.get()()
+            self._idle.release()
+
+
+_pool = _Pool()
+os.register_at_fork(after_in_child=_pool.forget)
+
+
+class Batch(Generic[T, R]):
+    """Calls under way on the pool. Whoever waits does those that no thread has taken, so nesting cannot deadlock."""
+
+    def __init__(self, work: Callable[[T], R], items: Iterable[T], helpers: int = IO_THREADS) -> None:
+        self._work = work
+        self._items = list(items)
+        self._results: list[R | None] = [None] * len(self._items)
+        self._taken = self._helping = 0
+        self._failures: list[BaseException] = []
+        self._unwanted = threading.Event()
+        self._changed = threading.Condition()
+        self._context = contextvars.copy_context()
+        for _ in range(min(helpers, len(self._items))):
+            _pool.submit(self._help)
+
+    def results(self) -> list[R]:
+        """Wait for all. After a failure or an interrupt no more start, and none is left running."""
+        try:
+            self._drain()
+            self._wait()
+        except BaseException as error:
+            self._failures.append(error)
+            self.cancel()
+            if not isinstance(error, Exception):
+                raise
+        if self._failures:
+            raise self._failures[0]
+        return cast(list[R], self._results)
+
+    def cancel(self) -> None:
+        """Start no more, and wait for those that are running."""
+        self._unwanted.set()
+        self._wait()
+
+    def _wait(self) -> None:
+        with self._changed:
+            while not self._changed.wait_for(lambda: not self._helping, timeout=0.2):
+                if interrupts.is_interrupted():
+                    self._unwanted.set()
+
+    def _drain(self) -> None:
+        while True:
+            with self._changed:
+                index = self._taken
+                if index == len(self._items):
+                    return
+                if self._unwanted.is_set():
+                    raise InterruptedError("the work was called off")
+                self._taken += 1
+            self._results[index] = self._work(self._items[index])
+
+    def _help(self) -> None:
+        with self._changed:
+            self._helping += 1
+        interrupts.watch(self._unwanted)
+        try:
+            self._context.copy().run(self._drain)
+        except BaseException as error:
+            self._failures.append(error)
+            self._unwanted.set()
+        finally:
+            with self._changed:
+                self._helping -= 1
+                self._changed.notify_all()
+
+
+def concurrently(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """`work(item)` for each item, many at a time, with the results in order. The first failure stops the rest."""
+    everything = list(items)
+    if len(everything) <= 1:
+        return [work(item) for item in everything]
+    return Batch(work, everything, min(len(everything) - 1, IO_THREADS)).results()

@@ -1,4 +1,4 @@
-"""Locks that the kernel drops when their process dies, so that none ever needs a human."""
+"""Locks that never need a human: the kernel drops a dead process's, and in a bucket they expire."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from embedckpt.storage.buckets import holds, objects
 from embedckpt.storage.files import opened, write_fully
 from embedckpt.storage.location import Location
 
@@ -20,11 +21,15 @@ def exclusive(location: Location) -> Iterator[None]:
 
 
 class HeldFile:
-    """A file with a unique name that says "its writer is alive" for as long as it is held."""
+    """A file that says "its writer is alive" for as long as it is held.
+
+    Raises FileExistsError if the name is taken. In a bucket, only a live holder keeps its name.
+    """
 
     def __init__(self, location: Location, contents: bytes = b"") -> None:
         self.location = location
-        while True:
+        self._object = holds.HeldObject(location, contents) if location.is_remote else None
+        while not self._object:
             self._fd = os.open(location.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
             try:
                 fcntl.flock(self._fd, fcntl.LOCK_EX)
@@ -36,16 +41,50 @@ class HeldFile:
                 return
             os.close(self._fd)  # swept away as abandoned in the instant before it was locked
 
-    def release(self) -> None:
+    def check(self, *, by_asking: bool = False) -> None:
+        """Raise ConflictError unless it is still held. That seldom takes a request, unless `by_asking` is set."""
+        if self._object:
+            self._object.check(by_asking=by_asking)
+
+    def release(self) -> bool:
+        """Let go of it, and remove it. False if that could not be done within moments: it then expires."""
+        if self._object:
+            return self._object.release()
         if self._fd >= 0:
             with suppress(OSError):
                 os.unlink(self.location.path)
+            self.abandon()
+        return True
+
+    def abandon(self) -> None:
+        """Let go of it, and leave it as a killed process would."""
+        if self._object:
+            self._object.abandon()
+        elif self._fd >= 0:
             os.close(self._fd)
             self._fd = -1
 
 
+def is_held(location: Location) -> bool:
+    """Whether there is a `HeldFile` here whose writer is alive. One that is not stays."""
+    if location.is_remote:
+        return (seen := holds.look(location)) is not None and seen.is_live
+    with suppress(FileNotFoundError, NotADirectoryError), opened(location, os.O_RDONLY) as fd:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
 def read_if_held(location: Location) -> bytes | None:
     """The contents of a `HeldFile`, or None if its writer is gone; the file is then removed."""
+    if location.is_remote:
+        while (seen := holds.look(location)) and not seen.is_live:
+            if revoked := holds.revoke(seen):
+                objects.delete(location, revoked.version)
+                return None
+        return seen.contents if seen else None
     with suppress(FileNotFoundError), opened(location, os.O_RDONLY) as fd:
         try:
             fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)

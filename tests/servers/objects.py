@@ -17,7 +17,7 @@ def new_bucket(server):
 
 def write(url, data):
     client, bucket, key = _resolve(url)
-    if url.startswith("s3:"):
+    if str(url).startswith("s3:"):
         client.put_object(Bucket=bucket, Key=key, Body=data)
     else:
         client.bucket(bucket).blob(key).upload_from_string(data, "application/octet-stream")
@@ -25,7 +25,7 @@ def write(url, data):
 
 def read(url):
     client, bucket, key = _resolve(url)
-    if url.startswith("s3:"):
+    if str(url).startswith("s3:"):
         return client.get_object(Bucket=bucket, Key=key)["Body"].read()
     return client.bucket(bucket).blob(key).download_as_bytes()
 
@@ -34,7 +34,7 @@ def remove(url):
     """Delete the object `url`, or every object under it."""
     client, bucket, _ = _resolve(url)
     for key in _matching(url):
-        if url.startswith("s3:"):
+        if str(url).startswith("s3:"):
             client.delete_object(Bucket=bucket, Key=key)
         else:
             client.bucket(bucket).blob(key).delete()
@@ -68,7 +68,7 @@ def download(url, local_path):
 
 def _matching(url):
     client, bucket, prefix = _resolve(url)
-    if url.startswith("s3:"):
+    if str(url).startswith("s3:"):
         pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
         found = [item["Key"] for page in pages for item in page.get("Contents", [])]
     else:

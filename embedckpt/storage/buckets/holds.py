@@ -1,0 +1,222 @@
+"""Objects that say "my writer is alive". A bucket has no locks, so the writer renews one until it lets go.
+
+An object is one line of JSON about its holder, and then the holder's contents. Every write of it is conditional,
+so a holder that has been given up for dead finds out, and cannot come back.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from embedckpt.common import interrupts
+from embedckpt.common.errors import ConflictError, EmbedckptError, StorageError
+from embedckpt.common.records import encode, from_json, parse_json
+from embedckpt.storage import processes
+from embedckpt.storage.buckets import objects
+from embedckpt.storage.buckets.service import new_mark, temporary_name
+from embedckpt.storage.concurrent import concurrently
+from embedckpt.storage.location import Location
+
+T = TypeVar("T")
+
+RENEWAL_SECONDS = 5.0
+EXPIRY_SECONDS = 30.0
+#: How long tidying up may take. What it leaves behind expires.
+TIDYING_SECONDS = 5.0
+
+#: The tokens of what this process holds.
+_held: set[str] = set()
+
+
+@dataclass(frozen=True, slots=True)
+class _Holder:
+    #: Empty once the object is revoked.
+    token: str = ""
+    machine: str | None = None
+    pid: int = 0
+    #: An ETag is a digest of the contents, so no two versions may be alike.
+    nonce: str = ""
+
+    def has_ended(self) -> bool:
+        if not self.token:
+            return True
+        if self.machine is None or self.machine != processes.machine() or self.pid < 1:
+            return False
+        return self.token not in _held if self.pid == os.getpid() else processes.has_ended(self.pid)
+
+
+@dataclass(frozen=True, slots=True)
+class Sighting:
+    """A held object, or one that was held, as it was read."""
+
+    location: Location
+    version: str
+    contents: bytes
+    holder: _Holder
+    is_live: bool = False
+
+
+def _write(location: Location, version: str | None, holder: _Holder, contents: bytes) -> str | None:
+    return objects.put_if(location, version, encode(replace(holder, nonce=new_mark())) + b"\n" + contents)
+
+
+def _read(location: Location) -> Sighting | None:
+    if (found := objects.get(location)) is None:
+        return None
+    line, _, contents = found[0].partition(b"\n")
+    try:
+        holder = from_json(_Holder, parse_json(line))
+    except ValueError:  # copied from a folder, say
+        holder = _Holder()
+    return Sighting(location, found[1], contents, holder)
+
+
+def look(location: Location, entry: objects.Entry | None = None) -> Sighting | None:
+    """The object, if there is one, and whether its holder is alive. `entry` is what a listing said of it."""
+    seen = _read(location)
+    if seen is None or seen.holder.has_ended():
+        return seen
+    entry = entry or objects.stat(location)
+    if entry is None:
+        return None
+    is_live = seen.holder.token in _held or entry.version != seen.version or not has_expired(location.parent, entry)
+    return replace(seen, is_live=is_live)
+
+
+def look_at_all(folder: Location, entries: list[objects.Entry]) -> list[Sighting]:
+    return [seen for seen in concurrently(lambda entry: look(folder / entry.name, entry), entries) if seen]
+
+
+def has_expired(folder: Location, entry: objects.Entry) -> bool:
+    """This machine's clock may vouch for an object, but only the server's condemns it, if that can be read."""
+    if abs(time.time() - entry.modified) < EXPIRY_SECONDS:
+        return False
+    probe, written = folder / temporary_name(new_mark()), None
+    with suppress(StorageError):  # the credentials may be for reading only
+        objects.put(probe, b"what time is it?")
+        written = objects.stat(probe)
+        objects.delete(probe)
+    return (written.modified if written else time.time()) - entry.modified >= EXPIRY_SECONDS
+
+
+def revoke(seen: Sighting) -> Sighting | None:
+    """Take an object from its holder for good, but leave it there. None if it has changed since it was seen."""
+    version = _write(seen.location, seen.version, _Holder(), seen.contents) if seen.holder.token else seen.version
+    return None if version is None else replace(seen, version=version, holder=_Holder(), is_live=False)
+
+
+def briefly(work: Callable[[], T]) -> T | None:
+    """The result of some tidying up; None if it fails, or takes as long as it does when the network is down."""
+    results: list[T] = []
+    unwanted = threading.Event()
+
+    def run() -> None:
+        interrupts.watch(unwanted)
+        with suppress(OSError, EmbedckptError):
+            results.append(work())
+
+    thread = threading.Thread(target=run, name="embedckpt-tidying", daemon=True)
+    thread.start()
+    try:
+        thread.join(TIDYING_SECONDS)
+    finally:
+        unwanted.set()
+    return results[0] if results else None
+
+
+def _clock() -> float:
+    """Unlike time.monotonic on Linux, it runs on while the machine sleeps."""
+    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+
+
+class HeldObject:
+    """Raises FileExistsError if a live holder has this name. A dead one's object is taken over."""
+
+    def __init__(self, location: Location, contents: bytes) -> None:
+        self._location, self._contents = location, contents
+        self._holder = _Holder(new_mark(), processes.machine(), os.getpid())
+        self._turn, self._ended = threading.Lock(), threading.Event()
+        #: None unless it is held.
+        self._version: str | None = None
+        self._renewed = _clock()
+        _held.add(self._holder.token)
+        try:
+            self._take()
+            threading.Thread(target=self._keep, name="embedckpt-renewal", daemon=True).start()
+        except BaseException:
+            self.release()
+            raise
+
+    def _take(self) -> None:
+        replaced = None
+        while (version := _write(self._location, replaced, self._holder, self._contents)) is None:
+            seen = look(self._location)
+            if seen and seen.is_live:
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), self._location.path)
+            if seen is None and replaced is None and _clock() - self._renewed > EXPIRY_SECONDS:
+                raise StorageError("the server refuses to create an object that is not there", file=self._location)
+            replaced = seen.version if seen else None
+        self._version = version
+
+    def _keep(self) -> None:
+        interrupts.watch(self._ended)
+        while not self._ended.wait(RENEWAL_SECONDS) and self._version:
+            with suppress(OSError, EmbedckptError):  # it may get through before the object expires
+                self._renew()
+
+    def _renew(self) -> None:
+        with self._turn:
+            started = _clock()
+            while self._version and not self._ended.is_set():
+                if version := _write(self._location, self._version, self._holder, self._contents):
+                    self._version, self._renewed = version, started
+                    return
+                self._version = self._own_version()  # an earlier renewal may have arrived unanswered
+
+    def _own_version(self) -> str | None:
+        seen = _read(self._location)
+        return seen.version if seen and seen.holder.token == self._holder.token else None
+
+    def check(self, *, by_asking: bool) -> None:
+        if by_asking:
+            if not self._own_version():
+                raise self._lost()
+        elif _clock() - self._renewed > EXPIRY_SECONDS / 2:
+            self._renew()
+        if self._ended.is_set() or not self._version:
+            raise self._lost()
+
+    def _lost(self) -> ConflictError:
+        return ConflictError(
+            "this process was taken for dead, and has lost its lease to another",
+            file=self._location,
+            found=f"it was paused or cut off for over {EXPIRY_SECONDS:g} s, or the lease was removed",
+            remedy="run this again",
+        )
+
+    def abandon(self) -> None:
+        self._ended.set()
+        _held.discard(self._holder.token)
+
+    def release(self) -> bool:
+        if self._ended.is_set():
+            return False
+        self._ended.set()
+        try:
+            return bool(briefly(self._delete))
+        finally:
+            self.abandon()
+
+    def _delete(self) -> bool:
+        with self._turn:
+            is_deleted = self._version and objects.delete(self._location, self._version)
+            if not is_deleted and (version := self._own_version()):
+                objects.delete(self._location, version)
+        return True

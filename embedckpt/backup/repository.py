@@ -13,7 +13,7 @@ from embedckpt.storage.location import Location
 from embedckpt.storage.publish import read_current
 from embedckpt.store import digests
 from embedckpt.store.leases import LEASES, Claim, new_id, now
-from embedckpt.store.ledger import DATA, REPOSITORY_MANIFEST, Ledger
+from embedckpt.store.ledger import DATA, REPOSITORY_MANIFEST, Ledger, is_ours_in_bucket
 from embedckpt.store.manifest import SEAL, check_seal
 from embedckpt.store.revisions import is_store
 
@@ -32,6 +32,8 @@ class _Preamble:
 def is_repository(location: Location) -> bool:
     """Whether this is a repository, sound or damaged."""
     manifest = location / REPOSITORY_MANIFEST
+    if location.is_remote:
+        return is_ours_in_bucket(manifest)
     if (location / f"{REPOSITORY_MANIFEST}.lock").is_file():
         return manifest.is_file() or bool((location / DATA).names())
     return manifest.is_file() and ((location / LEASES).is_folder() or read_current(manifest, len(SEAL)) == SEAL)
@@ -52,14 +54,13 @@ class Repository(Ledger[RepositoryManifest]):
     def __init__(self, folder: Location) -> None:
         super().__init__(folder, REPOSITORY_MANIFEST)
 
-    def head_bytes(self) -> bytes:
+    def check_kind(self) -> None:
         if not is_repository(self.folder):
             raise self._not_a_repository("check the path; `embedckpt backup create` makes one")
-        data = read_current(self.manifest, digests.MAX_METADATA_SIZE)
-        if data is None:
-            remedy = "put it back from a copy, or start a new repository"
-            raise DamagedDataError("the repository's manifest is missing", file=self.manifest, remedy=remedy)
-        return data
+
+    def lost_manifest(self) -> DamagedDataError:
+        remedy = "put it back from a copy, or start a new repository"
+        return DamagedDataError("the repository's manifest is missing", file=self.manifest, remedy=remedy)
 
     def _not_a_repository(self, remedy: str) -> RequestError:
         found = "a store" if is_store(self.folder) else None if self.folder.exists() else "no such folder"
@@ -87,7 +88,7 @@ class Repository(Ledger[RepositoryManifest]):
     def exists(self) -> bool:
         """False if there is room for a repository here. Anything else in its place is refused."""
         # In this order, since another process may be making it.
-        is_free = self.is_vacant() and not self.manifest.exists() and not (self.folder / DATA).names()
+        is_free = self.is_vacant()
         if not is_free and not is_repository(self.folder):
             raise self._not_a_repository("name a new or empty folder")
         if not is_free:

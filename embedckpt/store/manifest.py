@@ -210,7 +210,9 @@ class Manifest:
 
     def references(self) -> dict[str, frozenset[int] | None]:
         """Each folder under `data/` that it needs, with the tables needed there; None for all of the folder."""
-        needed: dict[str, frozenset[int] | None] = {s.name: frozenset(s.tables) for s in self.segments}
+        needed: dict[str, frozenset[int] | None] = {
+            s.name: None if s.kind == "patch" else frozenset(s.tables) for s in self.segments
+        }
         needed |= {piece.name: None for accumulator in self.accumulators for piece in accumulator.pieces}
         needed |= {archive.name: None for keys in self.once for archive in keys.archives}
         return needed | ({self.extras.name: None} if self.extras else {})

@@ -12,10 +12,10 @@ from embedckpt.layout.layout import Layout
 from embedckpt.storage.location import Location
 from embedckpt.storage.publish import read_current
 from embedckpt.store import ledger
-from embedckpt.store.digests import MAX_METADATA_SIZE, REMEDY, digest
+from embedckpt.store.digests import REMEDY, digest
 from embedckpt.store.leases import LEASES, Claim, new_id, now
 from embedckpt.store.ledger import DATA as DATA
-from embedckpt.store.ledger import REPOSITORY_MANIFEST, STORE_MANIFEST, Ledger, has_manifest
+from embedckpt.store.ledger import REPOSITORY_MANIFEST, STORE_MANIFEST, Ledger, has_manifest, is_ours_in_bucket
 from embedckpt.store.ledger import waiting as waiting
 from embedckpt.store.manifest import FORMAT, FORMAT_VERSION, SEAL, Manifest, parse_manifest
 
@@ -26,6 +26,8 @@ Transaction: TypeAlias = ledger.Transaction[Manifest]
 
 def is_store(location: Location) -> bool:
     """Whether this is a store, sound or damaged."""
+    if location.is_remote:
+        return is_ours_in_bucket(location / MANIFEST)
     if has_manifest(location, REPOSITORY_MANIFEST) and not has_manifest(location, MANIFEST):
         return False
     if (location / f"{MANIFEST}.lock").is_file() or (location / LEASES / "lock").is_file():
@@ -37,13 +39,12 @@ class _Store(Ledger[Manifest]):
     def __init__(self, folder: Location) -> None:
         super().__init__(folder, MANIFEST)
 
-    def head_bytes(self) -> bytes:
+    def check_kind(self) -> None:
         if not is_store(self.folder):
             raise self._not_a_store()
-        data = read_current(self.manifest, MAX_METADATA_SIZE)
-        if data is None:
-            raise DamagedDataError("the store's manifest is missing", file=self.manifest, remedy=REMEDY)
-        return data
+
+    def lost_manifest(self) -> DamagedDataError:
+        return DamagedDataError("the store's manifest is missing", file=self.manifest, remedy=REMEDY)
 
     def _not_a_store(self) -> RequestError:
         store = self.folder

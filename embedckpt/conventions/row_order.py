@@ -9,7 +9,7 @@ from embedckpt.common.errors import RequestError, quoted
 from embedckpt.conventions.blueprint import Binding, Blueprint
 from embedckpt.conventions.discovery import Candidate, Hints
 from embedckpt.formats.base import Tensor
-from embedckpt.formats.boxes import partition_slices
+from embedckpt.formats.boxes import Partitions, partition_slices
 from embedckpt.layout.placement import MAX_SHARDS, Placement
 from embedckpt.layout.rowmap import RowMap
 from embedckpt.storage.location import Location
@@ -19,6 +19,8 @@ NAME_BASED = "tf1"
 
 def count_partitions(tensor: Tensor) -> int:
     """How many partitions a table is saved in: 1 unless its rows are cut as `embedding_lookup` needs."""
+    if isinstance(tensor.slices, Partitions) and tensor.slices.rows == tensor.shape[0]:
+        return len(tensor.slices) if len(tensor.slices) <= MAX_SHARDS else 1
     spans = sorted({box[0] for box in tensor.slices})
     even = [box[0] for box in partition_slices(tensor.shape[0], 1, len(spans) or 1)]
     return len(spans) if spans and spans == even and len(spans) <= MAX_SHARDS else 1

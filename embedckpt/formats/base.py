@@ -14,7 +14,7 @@ from embedckpt.common.errors import RequestError, quoted
 from embedckpt.common.records import shorthand
 from embedckpt.common.sizes import MIB, format_size
 from embedckpt.formats.boxes import Box as Box
-from embedckpt.formats.boxes import slices_from_json, slices_to_json
+from embedckpt.formats.boxes import Slices, slices_from_json, slices_to_json
 from embedckpt.storage.location import Location
 
 #: The most bytes of an index, a header or any other metadata that is read whole.
@@ -30,7 +30,7 @@ class Tensor:
     dtype: str
     shape: tuple[int, ...]
     #: The blocks it is saved in, sorted, where the format shows them to its users. Empty if it is whole.
-    slices: tuple[Box, ...] = field(default=(), metadata=shorthand(slices_to_json, slices_from_json))
+    slices: Slices = field(default=(), metadata=shorthand(slices_to_json, slices_from_json))
     #: For a dtype in `common.dtypes.ENCODED`, the bytes of its encoding; it is read and written as those.
     encoded_size: int | None = None
     #: Plain JSON values that only its own format understands. Other formats' writers ignore them.

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-from itertools import pairwise
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Sequence
+from operator import eq
+from typing import Any, TypeAlias, overload
 
 #: A block of a tensor: (start, stop) on each axis.
 Box: TypeAlias = tuple[tuple[int, int], ...]
@@ -12,30 +12,76 @@ Box: TypeAlias = tuple[tuple[int, int], ...]
 _MOST_PARTITIONS = 1 << 16
 
 
-@lru_cache(maxsize=64)
-def partition_slices(rows: int, dim: int, shards: int) -> tuple[Box, ...]:
+class Partitions(Sequence[Box]):
+    """`parts` even runs of a matrix's rows. It equals the tuple of its boxes, without holding them."""
+
+    __slots__ = ("dim", "parts", "rows")
+
+    def __init__(self, rows: int, dim: int, parts: int) -> None:
+        self.rows, self.dim, self.parts = rows, dim, parts
+
+    def __repr__(self) -> str:
+        return f"Partitions({self.rows}, {self.dim}, {self.parts})"
+
+    def __len__(self) -> int:
+        return self.parts
+
+    @overload
+    def __getitem__(self, index: int) -> Box: ...
+    @overload
+    def __getitem__(self, index: slice) -> tuple[Box, ...]: ...
+    def __getitem__(self, index: int | slice) -> Box | tuple[Box, ...]:
+        numbers = range(self.parts)[index]
+        return self._box(numbers) if isinstance(numbers, int) else tuple(map(self._box, numbers))
+
+    def __iter__(self) -> Iterator[Box]:
+        return map(self._box, range(self.parts))
+
+    def _box(self, number: int) -> Box:
+        short, longer = divmod(self.rows, self.parts)
+        start = number * short + min(number, longer)
+        return (start, start + short + (number < longer)), (0, self.dim)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Partitions):
+            return (self.rows, self.dim, self.parts) == (other.rows, other.dim, other.parts)
+        return isinstance(other, tuple) and len(other) == self.parts and all(map(eq, self, other))
+
+    def __hash__(self) -> int:
+        return hash(tuple(self))
+
+
+#: Sorted blocks. A large job has thousands for every slot, and those are nearly always `Partitions`.
+Slices: TypeAlias = Partitions | tuple[Box, ...]
+
+
+def partition_slices(rows: int, dim: int, shards: int) -> Slices:
     """The slices in which TensorFlow saves a matrix that is spread over `shards` hosts, div or mod.
 
-    >>> partition_slices(5, 3, 2)
+    >>> tuple(partition_slices(5, 3, 2))
     (((0, 3), (0, 3)), ((3, 5), (0, 3)))
     """
-    count = min(rows, shards)
-    if count < 2:
-        return ()
-    starts = (shard * (rows // count) + min(shard, rows % count) for shard in range(count + 1))
-    return tuple((span, (0, dim)) for span in pairwise(starts))
+    return Partitions(rows, dim, min(rows, shards)) if min(rows, shards) > 1 else ()
 
 
-def slices_to_json(slices: tuple[Box, ...]) -> Any:
-    """Even partitions are stored as their number: a large job has thousands for every slot."""
-    if 1 < len(slices) <= _MOST_PARTITIONS and len(slices[-1]) == 2:
+def compacted(slices: Slices) -> Slices:
+    """The same slices, as `Partitions` if that is what they are."""
+    if len(slices) > 1 and len(slices[-1]) == 2:
         (_, rows), (_, dim) = slices[-1]
-        if slices == partition_slices(rows, dim, len(slices)):
-            return {"rows": rows, "dim": dim, "partitions": len(slices)}
+        if (even := partition_slices(rows, dim, len(slices))) == slices:
+            return even
     return slices
 
 
-def slices_from_json(value: Any) -> tuple[Box, ...] | None:
+def slices_to_json(slices: Slices) -> Any:
+    """Even partitions are stored as their number."""
+    even = compacted(slices)
+    if isinstance(even, Partitions) and even.parts <= _MOST_PARTITIONS:
+        return {"rows": even.rows, "dim": even.dim, "partitions": even.parts}
+    return tuple(slices)
+
+
+def slices_from_json(value: Any) -> Slices | None:
     """The slices that a number of partitions stands for, or None for anything else."""
     numbers = [value.get(name) for name in ("rows", "dim", "partitions")] if isinstance(value, dict) else [None]
     if all(type(number) is int for number in numbers) and value["partitions"] <= _MOST_PARTITIONS:

@@ -6,18 +6,23 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache, partial
+from itertools import chain
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
 from embedckpt.common.dtypes import ENCODED, numpy_dtype
 from embedckpt.common.errors import DamagedDataError, RequestError, quoted
+from embedckpt.common.sizes import MIB
 from embedckpt.formats.base import MAX_RANK, Box, Tensor
+from embedckpt.formats.boxes import compacted
+from embedckpt.formats.bundle.partitioned import deferring, partitioned_tensor
 from embedckpt.formats.bundle.scattered import gather, scatter
 from embedckpt.formats.bundle.schema import DTYPE_NAMES, DTYPE_NUMBERS, VERSION, Entry, Header
-from embedckpt.formats.bundle.slices import WHOLE_AXIS, find_gaps, slice_key
+from embedckpt.formats.bundle.slices import WHOLE_AXIS, find_gaps, slice_key, slice_keys
 from embedckpt.formats.bundle.stored import Block, Stored
-from embedckpt.formats.bundle.table import build_table, read_table
+from embedckpt.formats.bundle.table import Table, build_table, read_table
 from embedckpt.formats.coding import mask, unmask
 from embedckpt.formats.extents import describe_box
 
@@ -25,6 +30,10 @@ REMEDY = "copy the checkpoint again, with the index and data files of one step, 
 
 #: In `Tensor.details` of a sliced string tensor, whose encoding is its slices' encodings joined: their sizes.
 SLICE_SIZES = "slice_sizes"
+
+#: A slice takes some 65 bytes, and a job of thousands of devices saves millions.
+MAX_INDEX_SIZE = 512 * MIB
+LARGE_INDEX_SIZE = MIB
 
 _MAX_ELEMENTS = (1 << 63) - 1
 
@@ -36,6 +45,8 @@ class Index:
     tensors: dict[str, Stored]
     #: How many slice entries belong to no tensor.
     strays: int
+    #: Whether looking at every tensor's blocks would take long.
+    is_large: bool = False
 
 
 def key_bytes(key: str) -> bytes:
@@ -48,18 +59,47 @@ def full_box(shape: Iterable[int]) -> Box:
 
 
 def parse_index(data: bytes, file: object) -> Index:
+    """In a large index, the slices of an evenly partitioned tensor are parsed only once its blocks are looked at."""
     with _damage(file):
-        entries = read_table(data)
+        table = Table(data)
+        entries = table.entries()
         header = _parse_header(entries, file)
         parser = _Parser(header.num_shards, file)
+        deferred = _deferred(table, header.num_shards, file) if len(data) > LARGE_INDEX_SIZE else {}
+        if deferred:
+            edges = [b"\0", *chain.from_iterable(sorted(map(slice_keys, deferred))), None]
+            entries = table.entries(zip(edges[::2], edges[1::2], strict=True))  # type: ignore[arg-type]
         tensors = {}
         for raw_key, value in entries:
             if raw_key[0]:
                 key = raw_key.decode("utf-8", "surrogateescape")
-                tensors[key] = parser.tensor(key, Entry.FromString(value))
+                tensors[key] = deferred.get(raw_key) or parser.tensor(key, Entry.FromString(value))
             else:  # slices sort before every name
                 parser.slice_entries[raw_key] = value
-        return Index(header.num_shards, header.endianness == 1, gather(tensors), len(parser.slice_entries))
+        strays = len(parser.slice_entries)
+        return Index(header.num_shards, header.endianness == 1, gather(tensors), strays, bool(deferred))
+
+
+def _deferred(table: Table, shards: int, file: object) -> dict[bytes, Stored]:
+    """The tensors that list even partitions, by raw key."""
+
+    @lru_cache(maxsize=4)
+    def parsed(name: bytes) -> Stored:
+        parser = _Parser(shards, file)
+        with _damage(file):
+            parser.slice_entries = dict(table.entries([slice_keys(name), (name, name + b"\0")]))
+            if name not in parser.slice_entries:
+                raise ValueError("its blocks are out of order")
+            stored = parser.tensor(found[name].tensor.key, Entry.FromString(parser.slice_entries[name]))
+            if stored.tensor != found[name].tensor:
+                raise ValueError(f"the slices of tensor {quoted(stored.tensor.key)} are uneven")
+        return stored
+
+    found: dict[bytes, Stored] = {}
+    for name, value in table.entries([(b"\x01", None)]):
+        if tensor := partitioned_tensor(name.decode("utf-8", "surrogateescape"), value):
+            found[name] = deferring(tensor, partial(parsed, name))
+    return found
 
 
 def shard_count(data: bytes, file: object) -> int:
@@ -139,7 +179,7 @@ class _Parser:
             blocks.append(self._block(part, dtype, part_shape, box))
         gaps = find_gaps(shape, boxes)
         blocks.sort()
-        slices = () if boxes == [full_box(shape)] else tuple(sorted(boxes))
+        slices = () if boxes == [full_box(shape)] else compacted(tuple(sorted(boxes)))
         if dtype not in ENCODED:
             return Stored(Tensor(key, dtype, shape, slices), blocks, gaps, sorted(lost))
         sizes = [block.size for block in blocks]

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from embedckpt.common.errors import quoted
 from embedckpt.formats.base import Box, Tensor
+from embedckpt.formats.boxes import Partitions
 from embedckpt.formats.extents import box_size, describe_box
 
 #: The length with which a slice's key spells a whole axis.
@@ -22,9 +23,15 @@ def slice_key(name: bytes, spans: Sequence[tuple[int, int]]) -> bytes:
     >>> slice_key(b"t", [(4, 6), (0, 3)]).hex()
     '00740001010284868083'
     """
-    escaped = b"\0\xff".join(part.replace(b"\xff", b"\xff\0") for part in name.split(b"\0"))
     numbers = b"".join([_ordered(start) + _ordered(length) for start, length in spans])
-    return b"\0%b\0\x01\x01%c%b" % (escaped, len(spans), numbers)
+    return b"%b\x01%c%b" % (slice_keys(name)[0], len(spans), numbers)
+
+
+@lru_cache(maxsize=1)
+def slice_keys(name: bytes) -> tuple[bytes, bytes]:
+    """The keys of a tensor's slices, and no others, lie from the first of these to before the second."""
+    escaped = b"\0\xff".join(part.replace(b"\xff", b"\xff\0") for part in name.split(b"\0"))
+    return b"\0%b\0\x01" % escaped, b"\0%b\0\x02" % escaped
 
 
 @lru_cache(maxsize=4096)
@@ -36,6 +43,8 @@ def _ordered(value: int) -> bytes:
 
 def find_gaps(shape: Sequence[int], boxes: Iterable[Box]) -> list[Box]:
     """The blocks that no box covers. Raises ValueError if boxes overlap or reach outside the shape."""
+    if isinstance(boxes, Partitions) and (boxes.rows, boxes.dim) == tuple(shape):
+        return []
     filled = []
     for box in boxes:
         if len(box) != len(shape) or not all(0 <= a <= b <= n for (a, b), n in zip(box, shape, strict=True)):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import struct
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 
 import cramjam
 
@@ -14,7 +16,7 @@ from embedckpt.formats.coding import mask, take_varint, varint
 
 MAGIC = bytes.fromhex("57fb808b247547db")
 
-#: The most bytes that blocks and keys may come to, once unpacked.
+#: The most bytes that the blocks and keys of one reading may come to, once unpacked.
 MAX_UNPACKED_SIZE = 4 * MAX_HEADER_SIZE
 
 _HANDLES_SIZE = 40
@@ -27,22 +29,45 @@ _RESTART_INTERVAL = 16
 
 def read_table(data: bytes) -> Iterator[tuple[bytes, bytes]]:
     """Every key and value in order. Raises ValueError unless every byte of the table is as it should be."""
-    if len(data) < _FOOTER_SIZE or not data.endswith(MAGIC):
-        raise ValueError("it does not end as an index does, so it may be cut short")
-    footer = data[-_FOOTER_SIZE : -len(MAGIC)]
-    meta, at = _take_handle(footer, 0)
-    index, at = _take_handle(footer, at)
-    if any(footer[at:]):
-        raise ValueError("its footer has stray bytes")
-    blocks = _Blocks(data)
-    blocks.unpack(*meta)
-    previous = None
-    for _, handle in blocks.entries(*index):
-        for key, value in blocks.entries(*_take_handle(handle, 0)[0]):
-            if previous is not None and key <= previous:
-                raise ValueError("its keys are out of order")
-            yield key, value
-            previous = key
+    return Table(data).entries()
+
+
+class Table:
+    """Raises ValueError unless every block has its checksum. Entries are checked as they are read."""
+
+    def __init__(self, data: bytes) -> None:
+        if len(data) < _FOOTER_SIZE or not data.endswith(MAGIC):
+            raise ValueError("it does not end as an index does, so it may be cut short")
+        footer = data[-_FOOTER_SIZE : -len(MAGIC)]
+        meta, at = _take_handle(footer, 0)
+        index, at = _take_handle(footer, at)
+        if any(footer[at:]):
+            raise ValueError("its footer has stray bytes")
+        self._data, blocks = data, _Blocks(data)
+        blocks.unpack(*meta)
+        #: No key of a block is above its limit.
+        self._limits, self._handles = [], []
+        unseen = len(data)
+        for limit, handle in blocks.entries(*index):
+            offset, size = _take_handle(handle, 0)[0]
+            blocks.verify(offset, size)
+            if (unseen := unseen - size - _TRAILER.size) < 0:
+                raise ValueError("its blocks overlap")
+            self._limits.append(limit)
+            self._handles.append((offset, size))
+
+    def entries(self, spans: Iterable[tuple[bytes, bytes | None]] = ((b"", None),)) -> Iterator[tuple[bytes, bytes]]:
+        """The keys and values in ascending spans, each from one key to before another, or to the end."""
+        blocks, previous = _Blocks(self._data), None
+        for low, high in spans:
+            handles = islice(self._handles, bisect_left(self._limits, low), None)
+            for key, value in chain.from_iterable(blocks.entries(*handle, low) for handle in handles):
+                if high is not None and key >= high:
+                    break
+                if previous is not None and key <= previous:
+                    raise ValueError("its keys are out of order")
+                yield key, value
+                previous = key
 
 
 def _take_handle(data: bytes, at: int) -> tuple[tuple[int, int], int]:
@@ -55,20 +80,23 @@ class _Blocks:
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._unpacked = 0
+        self._latest = (-1, -1), b""
 
     def _count(self, size: int) -> None:
         self._unpacked += size
         if self._unpacked > MAX_UNPACKED_SIZE:
             raise ValueError(f"it unpacks to more than {format_size(MAX_UNPACKED_SIZE)}")
 
-    def unpack(self, offset: int, size: int) -> bytes:
+    def verify(self, offset: int, size: int) -> None:
         stop = offset + size
         if stop + _TRAILER.size > len(self._data) - _FOOTER_SIZE:
             raise ValueError(f"the block at offset {offset:,} runs past the end of the file")
-        kind, checksum = _TRAILER.unpack_from(self._data, stop)
-        block = self._data[offset:stop]
-        if mask(CRC32C.of(bytes([kind]), CRC32C.of(block))) != checksum:
+        if mask(CRC32C.of(memoryview(self._data)[offset : stop + 1])) != _TRAILER.unpack_from(self._data, stop)[1]:
             raise ValueError(f"the block at offset {offset:,} fails its checksum")
+
+    def unpack(self, offset: int, size: int) -> bytes:
+        self.verify(offset, size)
+        block, kind = self._data[offset : offset + size], self._data[offset + size]
         if kind == _PLAIN:
             self._count(size)
             return block
@@ -80,10 +108,13 @@ class _Blocks:
         except cramjam.DecompressionError:
             raise ValueError(f"the block at offset {offset:,} cannot be decompressed") from None
 
-    def entries(self, offset: int, size: int) -> Iterator[tuple[bytes, bytes]]:
-        block = self.unpack(offset, size)
+    def entries(self, offset: int, size: int, low: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
+        """A block's entries from the key `low` on."""
+        if self._latest[0] != (offset, size):
+            self._latest = (offset, size), self.unpack(offset, size)
+        block = self._latest[1]
         end = len(block) - 4 * (int.from_bytes(block[-4:], "little") + 1)
-        at, key = 0, b""
+        at, key = _restart_before(block, end, low) if low and end > 0 else 0, b""
         while at < end:
             shared, fresh, length = block[at : at + 3]
             if (shared | fresh | length) < 0x80:
@@ -97,11 +128,25 @@ class _Blocks:
                 break
             self._count(shared)
             key, at = key[:shared] + block[at:middle], middle + length
-            yield key, block[middle:at]
+            if key >= low:
+                yield key, block[middle:at]
         else:
             if at == end:
                 return
         raise ValueError(f"the block at offset {offset:,} is malformed")
+
+
+def _restart_before(block: bytes, end: int, low: bytes) -> int:
+    """The last place before the key `low` where an entry is listed as having its key in full."""
+
+    def key_at(at: int) -> bytes:
+        fresh, at = take_varint(block, take_varint(block, at)[1])
+        at = take_varint(block, at)[1]
+        return block[at : at + fresh]
+
+    restarts: tuple[int, ...] = struct.unpack(f"<{(len(block) - end) // 4 - 1}I", block[end:-4])
+    after = bisect_left(restarts, low, key=key_at)
+    return restarts[after - 1] if after else 0
 
 
 def build_table(entries: Iterable[tuple[bytes, bytes]]) -> bytes:

@@ -88,6 +88,10 @@ class PiecewiseCrc:
         stop, value = self._by_start.get(0, (0, 0))
         return value if stop == self._size else None
 
+    def gaps(self) -> list[tuple[int, int]]:
+        """The (start, size) of what `complete` will ask for, in that order."""
+        return [(start, stop - start) for start, stop, value in self._tiling() if value is None]
+
     def complete(self, crc_of: Callable[[int, int], int]) -> int:
         """The CRC of the whole, calling `crc_of(start, size)` for the bytes that were not seen."""
         total = 0

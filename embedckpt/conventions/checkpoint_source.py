@@ -12,6 +12,7 @@ from embedckpt.conventions.blueprint import Binding
 from embedckpt.conventions.catalog import Part
 from embedckpt.conventions.describe import describe
 from embedckpt.conventions.discovery import Hints
+from embedckpt.conventions.remote_rows import RemoteRows
 from embedckpt.formats.base import Reader
 from embedckpt.storage.location import Location
 
@@ -30,6 +31,7 @@ class CheckpointSource:
     def __init__(self, reader: Reader, hints: Hints) -> None:
         self._reader = reader
         self.blueprint, self.catalog = describe(reader, hints)
+        self._remote = RemoteRows(reader) if reader.location.is_remote else None
 
     @property
     def reader(self) -> Reader:
@@ -52,6 +54,8 @@ class CheckpointSource:
         order = {key: number for number, key in enumerate(dict.fromkeys(map(self._key, parts)))}
         if expect := getattr(self._reader, "expect", None):
             expect(list(order))
+        if self._remote:
+            self._remote.expect(order)
         return sorted(parts, key=lambda part: order[self._key(part)])
 
     def interleaving(self, part: Part) -> int:
@@ -63,11 +67,20 @@ class CheckpointSource:
     def read(self, part: Part, ids: range, out: Array) -> None:
         key = self._key(part)
         if part.table is None:
-            self._read_rows(key, 1, ids, out)
+            width, runs = 1, [(ids, out)]
+        else:
+            width = self.blueprint.tensors[key].shape[-1]
+            runs = [(rows, out[as_slice(where)]) for rows, where in tensor_runs(self.blueprint.tables[part.table], ids)]
+        if self._remote and out.size and not self._is_decoded(key):
+            self._remote.read(key, width, runs)
             return
-        width = self.blueprint.tensors[key].shape[-1]
-        for rows, where in tensor_runs(self.blueprint.tables[part.table], ids):
-            self._read_rows(key, width, rows, out[as_slice(where)])
+        for rows, view in runs:
+            self._read_rows(key, width, rows, view)
+
+    def _is_decoded(self, key: str) -> bool:
+        """Whether the reader unpacks this tensor on this machine, and so does its own fetching."""
+        decoded_rows = getattr(self._reader, "decoded_rows", None)
+        return bool(decoded_rows and decoded_rows(key)) and not (self._remote and self._remote.is_small(key))
 
     def _read_rows(self, key: str, width: int, rows: range, out: Array) -> None:
         if rows.step == 1 and out.shape[1] == width and out.flags.c_contiguous:

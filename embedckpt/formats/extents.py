@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Generic, TypeVar
 
+import numpy as np
+
 from embedckpt.common.buffers import borrow
 from embedckpt.common.checksums import Crc, PiecewiseCrc
 from embedckpt.common.dtypes import Array, as_bytes
@@ -17,10 +19,12 @@ from embedckpt.common.errors import DamagedDataError, quoted
 from embedckpt.common.ranges import split
 from embedckpt.common.sizes import MIB
 from embedckpt.formats.base import Box, Tensor
-from embedckpt.storage.files import Readable
+from embedckpt.storage.files import Readable, is_remote
+from embedckpt.storage.gather import read_in_turn, read_ranges
 
 # Bytes are read and summed in steps that stay in the processor's cache.
 _STEP = MIB
+_CHECKED_TOGETHER = 4096
 
 FileT = TypeVar("FileT")
 
@@ -161,8 +165,12 @@ class ExtentReader:
         self._unverified: dict[Extent[Readable], PiecewiseCrc] = {}
 
     def read(self, tiling: Tiling[Readable], start: int, out: Array) -> None:
+        remote = []
         for extent, first, view in tiling.pieces(start, out):
             position = first * out.itemsize
+            if is_remote(extent.file):
+                remote.append((extent, position, view))
+                continue
             if view.flags.c_contiguous:
                 self._read_piece(extent, position, view)
                 continue
@@ -171,6 +179,22 @@ class ExtentReader:
                 self._read_piece(extent, position, staged)
                 block[...] = staged
                 position += staged.nbytes
+        if remote:
+            self._read_together(remote)
+
+    def _read_together(self, pieces: list[tuple[Extent[Readable], int, Array]]) -> None:
+        staged = [view if view.flags.c_contiguous else np.empty(view.shape, view.dtype) for _, _, view in pieces]
+        for extent, _, _ in pieces:
+            if extent.offset + extent.size > extent.file.size:
+                raise cut_short(extent)
+        read_ranges((e.file, e.offset + at, as_bytes(out)) for (e, at, _), out in zip(pieces, staged, strict=True))
+        for (extent, position, view), out in zip(pieces, staged, strict=True):
+            if self._crc and extent.checksum is not None:
+                self._count(self._crc, extent, range(position, position + out.nbytes), self._crc.of(as_bytes(out)))
+            if extent.big_endian:
+                out.byteswap(inplace=True)
+            if out is not view:
+                view[...] = out
 
     def _read_piece(self, extent: Extent[Readable], position: int, out: Array) -> None:
         if extent.offset + extent.size > extent.file.size:
@@ -183,12 +207,15 @@ class ExtentReader:
             for at in range(0, data.size, _STEP):
                 extent.file.read_into(extent.offset + position + at, data[at : at + _STEP])
                 value = self._crc.of(data[at : at + _STEP], value)
-            with self._lock:
-                whole = gather_crc(self._unverified, self._crc, extent, range(position, position + data.size), value)
-            if whole is not None:
-                self._compare(self._crc, extent, whole)
+            self._count(self._crc, extent, range(position, position + data.size), value)
         if extent.big_endian:
             out.byteswap(inplace=True)
+
+    def _count(self, crc: Crc, extent: Extent[Readable], piece: range, value: int) -> None:
+        with self._lock:
+            whole = gather_crc(self._unverified, crc, extent, piece, value)
+        if whole is not None:
+            self._compare(crc, extent, whole)
 
     def hand_over(self) -> tuple[Seen, ...]:
         """Leave the extents that were read only in part to whoever takes them over."""
@@ -211,11 +238,12 @@ class ExtentReader:
             with self._lock:
                 if not self._unverified:
                     return
-                extent, seen = self._unverified.popitem()
-            self._finish(self._crc, extent, seen)
-
-    def _finish(self, crc: Crc, extent: Extent[Readable], seen: PiecewiseCrc) -> None:
-        self._compare(crc, extent, seen.complete(lambda at, n: crc_of(crc, extent.file, extent.offset + at, n)))
+                taken = [self._unverified.popitem()]
+                while self._unverified and len(taken) < _CHECKED_TOGETHER and is_remote(taken[0][0].file):
+                    taken.append(self._unverified.popitem())
+            values = complete_crcs(self._crc, [(extent.file, extent.offset, seen) for extent, seen in taken])
+            for (extent, _), value in zip(taken, values, strict=True):
+                self._compare(self._crc, extent, value)
 
     def _compare(self, crc: Crc, extent: Extent[Readable], value: int) -> None:
         value = crc.join(extent.seed, value, extent.size) if extent.seed else value
@@ -232,11 +260,28 @@ class ExtentReader:
 
 def crc_of(crc: Crc, file: Readable, offset: int, size: int, value: int = 0) -> int:
     """The CRC of a range of a file, continuing from `value`."""
+    if is_remote(file):
+        for _, data in read_in_turn([(file, offset, size)]):
+            value = crc.of(data, value)
+        return value
     for part in split(range(offset, offset + size), _STEP):
         data = borrow("extent", len(part))
         file.read_into(part.start, data)
         value = crc.of(data, value)
     return value
+
+
+def complete_crcs(crc: Crc, ranges: Sequence[tuple[Readable, int, PiecewiseCrc]]) -> list[int]:
+    """The CRC of each range (file, offset, what was seen of it), for which the rest of it is read."""
+    gaps = [(file, offset + start, size) for file, offset, seen in ranges for start, size in seen.gaps()]
+    if any(is_remote(file) for file, _, _ in gaps):
+        values = [0] * len(gaps)
+        for number, data in read_in_turn(gaps):
+            values[number] = crc.of(data, values[number])
+    else:
+        values = [crc_of(crc, *gap) for gap in gaps]
+    in_order = iter(values)
+    return [seen.complete(lambda start, size: next(in_order)) for _, _, seen in ranges]
 
 
 def describe_box(box: Box) -> str:

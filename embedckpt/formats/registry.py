@@ -7,8 +7,10 @@ from contextlib import AbstractContextManager
 from typing import Protocol, cast
 
 from embedckpt.common.errors import RequestError
-from embedckpt.formats.base import Contents, Reader, Tensor, Writer
+from embedckpt.formats.base import Contents, Reader, Tensor
+from embedckpt.formats.output import PLAINLY, Manner, OutputWriter, Packed
 from embedckpt.storage.location import Location
+from embedckpt.storage.opening import remembered_listings
 from embedckpt.storage.scratch import Scratch
 from embedckpt.storage.staging import is_staging
 
@@ -29,10 +31,15 @@ class Format(Protocol):
 
     def can_hold(self, tensor: Tensor) -> bool: ...
 
+    def pack(self, output: Location, contents: Contents, manner: Manner = PLAINLY) -> list[Packed]:
+        """How `open_writer` would put the tensors into files. No I/O."""
+
     def check_output(self, output: Location, contents: Contents, overwrite: bool) -> None:
         """Refuse what `open_writer` would, as far as that can be told without touching anything."""
 
-    def open_writer(self, output: Location, contents: Contents, overwrite: bool) -> AbstractContextManager[Writer]:
+    def open_writer(
+        self, output: Location, contents: Contents, overwrite: bool, manner: Manner = PLAINLY
+    ) -> AbstractContextManager[OutputWriter]:
         """Start an output, refusing at once one that exists unless `overwrite` is set."""
 
 
@@ -47,10 +54,11 @@ def format_at(location: Location) -> str | None:
 
 def open_checkpoint(location: Location, step: int | None, scratch: Scratch) -> Reader:
     """Open a checkpoint of any format."""
-    name = format_at(location)
-    if name is None:
-        raise _unrecognised(location)
-    reader = format_named(name).open_reader(location, step, scratch)
+    with remembered_listings(location):
+        name = format_at(location)
+        if name is None:
+            raise _unrecognised(location)
+        reader = format_named(name).open_reader(location, step, scratch)
     if step not in (None, reader.contents.step):
         reader.close()
         raise wrong_step(location, step, reader.contents.step)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import errno
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import ParamSpec, TypeVar
 
 from embedckpt.common import buffers, commit_point
 from embedckpt.common.errors import EmbedckptError, RequestError, StorageError
+from embedckpt.storage.location import Location
+from embedckpt.storage.naming import note_scheme, watching_names
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -30,7 +32,9 @@ def job(function: Callable[P, T]) -> Callable[P, T]:
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
         commit_point.retreat()
         try:
-            return function(*args, **kwargs)
+            with watching_names():
+                _note_buckets((*args, *kwargs.values()))
+                return function(*args, **kwargs)
         except OSError as error:
             raise _translated(error) from error
         except MemoryError as error:
@@ -39,6 +43,13 @@ def job(function: Callable[P, T]) -> Callable[P, T]:
             buffers.release()
 
     return guarded
+
+
+def _note_buckets(arguments: Iterable[object]) -> None:
+    """A job may share out its memory before it has looked at every path."""
+    for argument in arguments:
+        if isinstance(argument, str) and Location(argument).is_remote:
+            note_scheme(Location(argument).scheme)
 
 
 def _translated(error: OSError) -> EmbedckptError:

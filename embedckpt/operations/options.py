@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from embedckpt.common.errors import RequestError
 from embedckpt.common.processors import processors
 from embedckpt.common.sizes import parse_size
 from embedckpt.storage.location import Location, PathLike
+from embedckpt.storage.naming import schemes_named
 from embedckpt.storage.scratch import Scratch
 from embedckpt.transfer.budget import Budget
 
@@ -47,8 +49,12 @@ class Resources:
 
 
 def budget_of(resources: Resources, reserved: int = 0) -> Budget:
-    return Budget.within(parse_size(resources.max_memory), resources.threads, processors(), reserved)
+    limit = parse_size(resources.max_memory)
+    return Budget.within(limit, resources.threads, processors(), reserved, services=len(schemes_named()))
 
 
 def scratch_of(resources: Resources) -> Scratch:
-    return Scratch(None if resources.scratch is None else Location.parse(resources.scratch))
+    folder = None if resources.scratch is None else Location.parse(resources.scratch)
+    if folder and folder.is_remote:
+        raise RequestError("scratch space cannot be in a bucket", file=folder, remedy="name a local folder")
+    return Scratch(folder)

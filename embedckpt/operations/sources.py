@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 from embedckpt.backup.repository import Repository, is_repository
 from embedckpt.backup.snapshots import Shelf
@@ -19,6 +19,7 @@ from embedckpt.layout.placement import PlacementOptions, sharding_named
 from embedckpt.operations.options import Resources, SourceOptions, scratch_of
 from embedckpt.storage.files import InputFile
 from embedckpt.storage.location import Location, PathLike
+from embedckpt.storage.opening import remembered_listings
 from embedckpt.store.revisions import is_store, reading
 from embedckpt.store.source import StoreSource
 from embedckpt.transfer.recipes import open_for_any_process
@@ -57,18 +58,29 @@ def open_source(
 ) -> Iterator[Source]:
     """Open a checkpoint, a store or a snapshot. `job` names the command to whoever finds the place in use."""
     location = Location.parse(path)
-    if options.snapshot is not None or is_repository(location):
+    with ExitStack() as stack:
+        with remembered_listings(location):
+            is_backup = options.snapshot is not None or is_repository(location)
+            checkpoint = None
+            if not is_backup and not is_store(location):
+                hints = hints or hints_of(options)
+                reader = open_for_any_process(location, options.step, scratch_of(resources))
+                checkpoint = CheckpointSource(stack.enter_context(closing(reader)), hints)
+        yield checkpoint or stack.enter_context(_open_ours(location, is_backup, job, options, hints))
+
+
+@contextmanager
+def _open_ours(
+    location: Location, is_backup: bool, job: str, options: SourceOptions, hints: Hints | None
+) -> Iterator[Source]:
+    if is_backup:
         repository = Repository(location)
         with repository.reading(job) as listing:
             entry = repository.choose(listing, None, options.snapshot, options.step)
             yield open_snapshot(Shelf(location).open(entry), hints or hints_of(options))
-    elif is_store(location):
+    else:
         with reading(location, job) as manifest:
             source = StoreSource(location, manifest, allow_mixed=options.allow_mixed)
             if options.step not in (None, source.catalog.step):
                 raise wrong_step(location, options.step, source.catalog.step)
             yield source
-    else:
-        hints = hints or hints_of(options)
-        with closing(open_for_any_process(location, options.step, scratch_of(resources))) as reader:
-            yield CheckpointSource(reader, hints)

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import BinaryIO, Protocol, TypeAlias
+from typing import TYPE_CHECKING, BinaryIO, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +16,11 @@ from numpy.typing import NDArray
 from embedckpt.common.errors import ConflictError, DamagedDataError, RequestError
 from embedckpt.common.sizes import KIB, format_size
 from embedckpt.storage._syscalls import start_writeback
-from embedckpt.storage.buckets import objects, ranges
-from embedckpt.storage.buckets.folders import folders_now
-from embedckpt.storage.location import Location
-from embedckpt.storage.streams import RangeStream
+from embedckpt.storage.location import Location, buckets
+from embedckpt.storage.opening import remembered
+
+if TYPE_CHECKING:
+    from embedckpt.storage.buckets.service import Entry
 
 Bytes: TypeAlias = bytes | bytearray | memoryview | NDArray[np.uint8]
 
@@ -35,6 +36,13 @@ class Readable(Protocol):
 
     def read_into(self, offset: int, out: Bytes) -> None:
         """Fill `out` with the bytes at `offset`."""
+
+
+def is_remote(source: Readable) -> bool:
+    """Whether each read waits for a server, so that few large ones at once are worth the trouble."""
+    while isinstance(source, Section):
+        source = source.file
+    return isinstance(source, InputFile) and source.is_remote
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,18 +97,19 @@ class InputFile:
     Raises FileNotFoundError if there is no such file; the caller knows what that means.
     """
 
-    def __init__(self, location: Location, entry: objects.Entry | None = None) -> None:
+    def __init__(self, location: Location, entry: Entry | None = None) -> None:
         self.location = location
+        self.is_remote = location.is_remote
         self._version: tuple[int, int | str, int]
-        if not location.is_remote:
+        if not self.is_remote:
             self._version = _version(os.stat(location.path))
-        elif entry := entry or folders_now().entry_of(location):
+        elif entry := entry or buckets().entry_of(location):
             self._version = entry.size, entry.version, 0
         else:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), location.path)
 
     @classmethod
-    def from_entry(cls, location: Location, entry: objects.Entry) -> InputFile:
+    def from_entry(cls, location: Location, entry: Entry) -> InputFile:
         """Pin an object to the version that a listing showed, with no request."""
         return cls(location, entry)
 
@@ -117,7 +126,7 @@ class InputFile:
         return f"{self._version[0]}-{self._version[1]}"
 
     def read_into(self, offset: int, out: Bytes) -> None:
-        if self.location.is_remote:
+        if self.is_remote:
             self._read_object(offset, out)
             return
         try:
@@ -135,7 +144,18 @@ class InputFile:
         view = memoryview(out)  # type: ignore[arg-type]
         if offset + view.nbytes > self.size:
             raise self._cut_short(offset + view.nbytes)
-        if view.nbytes and not ranges.read_into(self.location, str(self._version[1]), offset, view.cast("B")):
+        if not view.nbytes:
+            return
+        if memory := remembered():
+            memory.blocks.read_into(self, offset, view.cast("B"))
+        else:
+            self.fetch(offset, view.cast("B"))
+
+    def fetch(self, offset: int, out: memoryview) -> None:
+        """Read from an object's server, whatever is remembered."""
+        from embedckpt.storage.buckets import ranges
+
+        if not ranges.read_into(self.location, str(self._version[1]), offset, out):
             raise self._changed()
 
     def read(self, offset: int, size: int) -> bytes:
@@ -158,14 +178,19 @@ class InputFile:
 
     def stream(self) -> BinaryIO:
         """A seekable file object, for libraries that want one. Close it, and call `check_unchanged`."""
-        if self.location.is_remote:
-            return io.BufferedReader(RangeStream(self), 256 * KIB)
+        if self.is_remote:
+            from embedckpt.storage.streams import RangeStream
+
+            return io.BufferedReader(RangeStream(self), 64 * KIB)
         return open(self.location.path, "rb")
 
     def check_unchanged(self) -> None:
-        if not self.location.is_remote:
+        if not self.is_remote:
             self.read_into(0, bytearray())
-        elif not ranges.is_current(self.location, str(self._version[1])):
+            return
+        from embedckpt.storage.buckets import ranges
+
+        if not ranges.is_current(self.location, str(self._version[1])):
             raise self._changed()
 
     def _changed(self) -> ConflictError:
@@ -192,7 +217,7 @@ def _version(status: os.stat_result) -> tuple[int, int, int]:
 def pin_below(folder: Location) -> dict[str, InputFile]:
     """Every file below a folder, as it is now, by relative path. Its own entries may be links to folders."""
     if folder.is_remote:
-        return {entry.name: InputFile(folder / entry.name, entry) for entry in folders_now().below(folder)}
+        return {entry.name: InputFile(folder / entry.name, entry) for entry in buckets().below(folder)}
     files = {}
     try:
         for name in folder.names():
@@ -234,6 +259,8 @@ class OutputFile:
 def write_file(location: Location, data: Bytes) -> None:
     """Write a new file whole. It is durable only after `publish.sync_tree`."""
     if location.is_remote:
+        from embedckpt.storage.buckets import objects
+
         objects.put(location, data)
     else:
         OutputFile(location).write_at(0, data)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from embedckpt.common.errors import RequestError, quoted
+from embedckpt.storage.naming import note_scheme
 
 if TYPE_CHECKING:
     from embedckpt.storage.buckets.folders import Folders
@@ -36,6 +37,7 @@ class Location:
     def parse(cls, given: PathLike) -> Location:
         path = os.fspath(given)
         if path.startswith(_SCHEMES):
+            note_scheme(path[:2])
             return cls(path[:5] + path[5:].rstrip("/"))._checked()
         if _URL.match(path):
             raise RequestError(
@@ -131,13 +133,13 @@ class Location:
         return os.path.commonpath([mine, other.resolved().path]) == mine
 
     def exists(self) -> bool:
-        return _buckets().exists(self) if self.is_remote else self._mode() != 0
+        return buckets().exists(self) if self.is_remote else self._mode() != 0
 
     def is_file(self) -> bool:
-        return _buckets().entry_of(self) is not None if self.is_remote else stat.S_ISREG(self._mode())
+        return buckets().entry_of(self) is not None if self.is_remote else stat.S_ISREG(self._mode())
 
     def is_folder(self) -> bool:
-        return _buckets().is_folder(self) if self.is_remote else stat.S_ISDIR(self._mode())
+        return buckets().is_folder(self) if self.is_remote else stat.S_ISDIR(self._mode())
 
     def is_link(self) -> bool:
         return not self.is_remote and os.path.islink(self.path)
@@ -152,7 +154,7 @@ class Location:
     def names(self) -> list[str]:
         """The names in this folder, sorted; none if there is no such folder."""
         if self.is_remote:
-            return _buckets().names(self)
+            return buckets().names(self)
         try:
             return sorted(os.listdir(self.path))
         except (FileNotFoundError, NotADirectoryError):
@@ -161,7 +163,7 @@ class Location:
     def walk(self) -> Iterator[str]:
         """The relative path of every file below this folder, sorted. Links to folders are not followed."""
         if self.is_remote:
-            yield from (entry.name for entry in _buckets().below(self))
+            yield from (entry.name for entry in buckets().below(self))
             return
         for name in self.names():
             child = self / name
@@ -177,7 +179,7 @@ class Location:
     def remove(self) -> None:
         """Remove this file, or this folder with all in it. It may be gone already."""
         if self.is_remote:
-            _buckets().remove(self)
+            buckets().remove(self)
             return
         with suppress(FileNotFoundError):
             if stat.S_ISDIR(os.lstat(self.path).st_mode):
@@ -194,7 +196,8 @@ class Location:
         return {"driver": "file", "path": os.path.join(self.resolved().path, "")}
 
 
-def _buckets() -> Folders:
+def buckets() -> Folders:
+    """What answers for places in buckets. A local job never loads it."""
     from embedckpt.storage.buckets.folders import folders_now
 
     return folders_now()

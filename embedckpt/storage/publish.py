@@ -11,7 +11,6 @@ from contextlib import contextmanager, suppress
 from embedckpt.common import commit_point
 from embedckpt.common.errors import ConflictError
 from embedckpt.storage import _syscalls
-from embedckpt.storage.buckets import objects
 from embedckpt.storage.files import opened, write_file
 from embedckpt.storage.location import Location
 from embedckpt.storage.locks import exclusive
@@ -58,6 +57,8 @@ def make_durable_folder(location: Location) -> None:
 def read_current(location: Location, limit: int) -> bytes | None:
     """Up to `limit` bytes of a file that `replace_if` may swap at any time, or None if it is absent."""
     if location.is_remote:
+        from embedckpt.storage.buckets import objects
+
         found = objects.get(location)
         return found[0][:limit] if found else None
     try:
@@ -88,6 +89,8 @@ def replace_if(location: Location, expected: bytes | None, contents: bytes) -> b
 
 
 def _replace_object_if(location: Location, expected: bytes | None, contents: bytes) -> bool:
+    from embedckpt.storage.buckets import objects
+
     current, version = objects.get(location) or (None, None)
     if current != expected:
         return False
@@ -137,9 +140,10 @@ def publish(staged: Location, output: Location, *, overwrite: bool) -> None:
             _syscalls.rename_new(staged.path, output.path)
         except FileExistsError:
             commit_point.retreat()
-            raise ConflictError(
-                "another process wrote this output first",
-                file=output,
-                remedy="choose another output, or pass --overwrite",
-            ) from None
+            raise written_first(output) from None
     sync(output.parent)
+
+
+def written_first(output: Location) -> ConflictError:
+    remedy = "choose another output, or pass --overwrite"
+    return ConflictError("another process wrote this output first", file=output, remedy=remedy)

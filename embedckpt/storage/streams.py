@@ -1,18 +1,23 @@
-"""A file object over bytes that are read by range."""
+"""A file object over an object in a bucket."""
 
 from __future__ import annotations
 
+import errno
 import io
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from embedckpt.storage.files import Readable
+from embedckpt.storage.files import Readable
+from embedckpt.storage.read_ahead import ReadAhead
 
 
 class RangeStream(io.RawIOBase):
     def __init__(self, source: Readable) -> None:
-        self._source = source
+        self._source = ReadAhead(source)
         self._position = 0
+
+    def close(self) -> None:
+        self._source.close()
+        super().close()
 
     def readable(self) -> bool:
         return True
@@ -23,7 +28,7 @@ class RangeStream(io.RawIOBase):
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         position = offset + (0, self._position, self._source.size)[whence]
         if position < 0:
-            raise OSError(22, "Invalid argument")
+            raise OSError(errno.EINVAL, "Invalid argument")
         self._position = position
         return position
 

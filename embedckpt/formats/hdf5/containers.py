@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import threading
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any
 
+from embedckpt.common.checksums import CRC32, PiecewiseCrc
+from embedckpt.common.dtypes import Array
 from embedckpt.common.errors import RequestError
 from embedckpt.formats.base import MAX_HEADER_SIZE
 from embedckpt.formats.single_file import shard_index, zips
@@ -14,6 +17,7 @@ from embedckpt.formats.single_file.reading import head, open_input
 from embedckpt.formats.single_file.streams import read_bytes
 from embedckpt.storage.files import InputFile, Readable
 from embedckpt.storage.location import Location
+from embedckpt.storage.opening import prefetch
 from embedckpt.storage.scratch import Scratch
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -40,7 +44,8 @@ def _is_hdf5(location: Location) -> bool:
     if len(start) >= 4 and _SIGNATURE.startswith(start):
         return True
     file = InputFile(location)
-    offsets = (1 << power for power in range(9, file.size.bit_length()))
+    offsets = [1 << power for power in range(9, file.size.bit_length())]
+    prefetch((file, offset, len(_SIGNATURE)) for offset in offsets)
     return any(read_bytes(file, offset, len(_SIGNATURE)) == _SIGNATURE for offset in offsets)
 
 
@@ -53,12 +58,22 @@ class Container:
     scratch_used: int = 0
     archive: zips.Archive | None = None
     #: The zip members that are read in place, and so have yet to be compared with their CRC.
-    unverified: list[zips.Member] = field(default_factory=list)
+    unverified: dict[Readable, tuple[zips.Member, PiecewiseCrc]] = field(default_factory=dict)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def saw(self, part: Readable, offset: int, data: Array) -> None:
+        """Count bytes that were read towards their member's CRC, so that they need not be read again."""
+        if found := self.unverified.get(part):
+            value = CRC32.of(data)
+            with self._lock:
+                found[1].add(offset, data.size, value)
 
     def verify(self) -> None:
-        while self.archive and self.unverified:
-            self.archive.verify(self.unverified[-1])
-            self.unverified.pop()
+        with self._lock:
+            for part, (member, seen) in list(self.unverified.items()):
+                assert self.archive is not None
+                self.archive.verify(member, seen)
+                del self.unverified[part]
 
 
 def open_container(location: Location, scratch: Scratch, cleanup: ExitStack) -> Container:
@@ -67,9 +82,9 @@ def open_container(location: Location, scratch: Scratch, cleanup: ExitStack) -> 
     if zips.first_name(location) is not None:
         _open_keras_zip(container, zips.Archive(file), scratch, cleanup)
     elif shard_index.shard_suffix(location) == "h5":
-        for name, groups in shard_index.keys_by_shard(file.read_all(MAX_HEADER_SIZE), file).items():
-            container.inputs.append(shard_index.open_shard(location, name))
-            container.parts.append((container.inputs[-1], groups))
+        shards = shard_index.keys_by_shard(file.read_all(MAX_HEADER_SIZE), file)
+        container.inputs += shard_index.open_shards(location, shards)
+        container.parts += zip(container.inputs[1:], shards.values(), strict=True)
     else:
         container.parts.append((file, []))
     return container
@@ -100,4 +115,4 @@ def _open_keras_zip(container: Container, archive: zips.Archive, scratch: Scratc
             container.scratch_used += member.size
         else:
             container.parts.append((member.packed, groups))
-            container.unverified.append(member)
+            container.unverified[member.packed] = member, PiecewiseCrc(CRC32, member.size)

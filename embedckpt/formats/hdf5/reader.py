@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from embedckpt.common.dtypes import Array
+from embedckpt.common.dtypes import Array, as_bytes
 from embedckpt.common.errors import quoted
 from embedckpt.formats.extents import Extent, ExtentReader, Tiling, whole_box
 from embedckpt.formats.hdf5.containers import open_container
@@ -53,7 +53,7 @@ class Hdf5Reader(StoredReader):
         self.scratch_needed = self._container.scratch_used + unpacked
 
     def _add(self, file: Readable, promised: list[str], cleanup: ExitStack) -> None:
-        stream = HeapCheckingStream(file)
+        stream = cleanup.enter_context(HeapCheckingStream(file))
         with stream.blame("the HDF5 file is damaged or cut short"):
             root = cleanup.enter_context(h5py.File(stream, "r"))
             stream.length_size = root.id.get_create_plist().get_sizes()[1]
@@ -85,6 +85,8 @@ class Hdf5Reader(StoredReader):
         dataset = self._datasets[key]
         if key in self._in_place:
             self._reader.read(self._in_place[key], start, out)
+            if dataset.offset is not None and not dataset.big_endian:
+                self._container.saw(dataset.stream.file, dataset.offset + start * out.itemsize, as_bytes(out))
         elif dataset.encoded is not None:
             out[:] = np.frombuffer(dataset.encoded, np.uint8, out.size, start)
         else:

@@ -22,6 +22,7 @@ from embedckpt.formats.single_file.description import is_sane_shape
 from embedckpt.formats.single_file.reading import damage
 from embedckpt.formats.single_file.unpacked import write_blocks
 from embedckpt.storage.files import Readable
+from embedckpt.storage.gather import read_ranges
 from embedckpt.storage.scratch import ScratchFile
 
 _USUAL_HEADER_SIZE = 128
@@ -114,8 +115,8 @@ def transpose(header: Header, array: Readable, into: ScratchFile) -> Tiling[Read
         corner = len(header.raw) + sum(start * stride for (start, _), stride in zip(box, strides, strict=True))
         steps = [range(0, n * stride, stride) for n, stride in zip(lengths, strides, strict=True)][run_axes:]
         runs = as_bytes(values).reshape(math.prod(lengths[run_axes:]), -1)
-        for run, offsets in zip(runs, itertools.product(*reversed(steps)), strict=True):
-            array.read_into(corner + sum(offsets), run)
+        starts = (corner + sum(offsets) for offsets in itertools.product(*reversed(steps)))
+        read_ranges((array, start, run) for start, run in zip(starts, runs, strict=True))
         return values.T
 
     return write_blocks(header.tensor, block, fetch, into)

@@ -46,7 +46,7 @@ class SafetensorsReader(StoredReader):
         file = open_input(self.location)
         if self.location.name == _NAMES_IN_A_FOLDER[1] or shard_index.shard_suffix(self.location):
             shards = shard_index.keys_by_shard(file.read_all(MAX_HEADER_SIZE), file)
-            facts = [self._add(shard_index.open_shard(self.location, name), keys) for name, keys in shards.items()]
+            facts = list(map(self._add, shard_index.open_shards(self.location, shards), shards.values()))
             self._files += [self.location.parent / name for name in shards]
         else:
             facts = [self._add(file, [])]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from embedckpt.common.errors import DamagedDataError, quoted
@@ -11,6 +12,7 @@ from embedckpt.common.sizes import KIB
 from embedckpt.formats.single_file.reading import damage, head
 from embedckpt.storage.files import InputFile
 from embedckpt.storage.location import Location
+from embedckpt.storage.opening import prefetch
 
 _OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
 _SHARD_SUFFIX = re.compile(rb'\.(h5|safetensors)"\s*(?:[],}]|$)')
@@ -50,7 +52,13 @@ def keys_by_shard(text: bytes, file: object) -> dict[str, list[str]]:
     return dict(sorted(shards.items()))
 
 
-def open_shard(index: Location, name: str) -> InputFile:
+def open_shards(index: Location, names: Iterable[str]) -> list[InputFile]:
+    files = [_open_shard(index, name) for name in names]
+    prefetch((file, 0, 16 * KIB) for file in files)
+    return files
+
+
+def _open_shard(index: Location, name: str) -> InputFile:
     location = index.parent / name
     if not location.is_file():
         raise missing_shard(index, name)

@@ -11,7 +11,8 @@ from embedckpt.common.errors import EmbedckptError
 from embedckpt.common.sizes import format_size
 from embedckpt.formats.base import MAX_HEADER_SIZE
 from embedckpt.formats.single_file.reading import damage
-from embedckpt.storage.files import Readable
+from embedckpt.storage.files import Readable, is_remote
+from embedckpt.storage.read_ahead import ReadAhead
 
 
 def read_bytes(file: Readable, offset: int, size: int) -> bytes:
@@ -25,10 +26,17 @@ def read_bytes(file: Readable, offset: int, size: int) -> bytes:
 class Stream(io.RawIOBase):
     """A seekable file object that remembers its own failures, so that they are not taken for damage."""
 
-    def __init__(self, file: Readable) -> None:
+    def __init__(self, file: Readable, *, to_the_end: bool = False) -> None:
+        """`to_the_end` says that it will be read once, in order. One of a file in a bucket should be closed."""
         self.file = file
+        self._ahead = ReadAhead(file, to_the_end=to_the_end) if is_remote(file) else None
         self._position = 0
         self._failure: BaseException | None = None
+
+    def close(self) -> None:
+        if self._ahead:
+            self._ahead.close()
+        super().close()
 
     def readable(self) -> bool:
         return True
@@ -57,7 +65,7 @@ class Stream(io.RawIOBase):
         view = memoryview(buffer).cast("B")[: max(self.file.size - self._position, 0)]
         try:
             if view.nbytes:
-                self.file.read_into(self._position, view)
+                (self._ahead or self.file).read_into(self._position, view)
         except BaseException as error:
             self._failure = error
             raise

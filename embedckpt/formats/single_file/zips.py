@@ -8,15 +8,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from embedckpt.common.checksums import CRC32
+from embedckpt.common.checksums import CRC32, PiecewiseCrc
 from embedckpt.common.errors import DamagedDataError, RequestError, quoted
 from embedckpt.common.ranges import split
 from embedckpt.common.sizes import KIB, MIB
-from embedckpt.formats.extents import crc_of
+from embedckpt.formats.extents import complete_crcs
 from embedckpt.formats.single_file.reading import damage, head
 from embedckpt.formats.single_file.streams import Stream, read_bytes
 from embedckpt.storage.files import InputFile, Readable, Section
 from embedckpt.storage.location import Location
+from embedckpt.storage.opening import prefetch
 from embedckpt.storage.scratch import ScratchFile
 
 MEMBER_MAGIC = b"PK\x03\x04"
@@ -28,6 +29,7 @@ END_RECORD = struct.Struct("<4s4H2IH")
 UTF8_FLAG = 0x800
 
 _ENCRYPTED_FLAGS = 0x41
+_MEMBER_START = 2 * KIB  # a member's header, and that of an array in it
 _METHODS = {getattr(zipfile, f"ZIP_{name}", 0) for name in ("STORED", "DEFLATED", "BZIP2", "LZMA", "ZSTANDARD")}
 
 
@@ -74,6 +76,7 @@ class Archive:
         with self._stream.blame("the zip directory is damaged, or the file is cut short"):
             self._zip = zipfile.ZipFile(self._stream)
         self._check_count()
+        prefetch((file, info.header_offset, _MEMBER_START) for info in self._zip.infolist())
         self.members: dict[str, Member] = {}
         end = 0
         for info in sorted(self._zip.infolist(), key=lambda info: info.header_offset):
@@ -131,14 +134,16 @@ class Archive:
             options = {"id": lzma.FILTER_LZMA1, "lc": bits % 9, "lp": bits // 9 % 5, "pb": bits // 45}
             options["dict_size"] = min(window, member.size + 4 * KIB)
             return lzma.LZMAFile(packed, format=lzma.FORMAT_RAW, filters=[options])
+        if self.file.is_remote:  # through a stream of its own, which reads ahead
+            return zipfile.ZipExtFile(packed, "r", member.info)
         return self._zip.open(member.info)
 
     def _pieces(self, member: Member, size: int) -> Iterator[bytes]:
         """The first `size` bytes of a compressed member."""
         message = f"member {quoted(member.name)} cannot be decompressed"
-        packed = Stream(member.packed)
-        is_own = member.info.compress_type in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
-        with (packed if is_own else self._stream).blame(message), self._decompressor(member, packed) as stream:
+        packed = Stream(member.packed, to_the_end=size == member.size)
+        is_own = self.file.is_remote or member.info.compress_type in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+        with packed, (packed if is_own else self._stream).blame(message), self._decompressor(member, packed) as stream:
             for part in split(range(size), MIB):
                 piece = stream.read(len(part))
                 if len(piece) < len(part):
@@ -162,9 +167,10 @@ class Archive:
         self._compare(member, value)
         return into
 
-    def verify(self, member: Member) -> None:
-        """Verify a member that is not compressed."""
-        self._compare(member, crc_of(CRC32, member.packed, 0, member.size))
+    def verify(self, member: Member, seen: PiecewiseCrc | None = None) -> None:
+        """Verify a member that is not compressed, reading what has not been `seen`."""
+        [value] = complete_crcs(CRC32, [(member.packed, 0, seen or PiecewiseCrc(CRC32, member.size))])
+        self._compare(member, value)
 
     def _compare(self, member: Member, value: int) -> None:
         if value != member.crc:

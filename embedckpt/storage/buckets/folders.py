@@ -2,62 +2,80 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 from embedckpt.storage.buckets import objects
 from embedckpt.storage.buckets.objects import FOLDER_SUFFIX, Entry
+from embedckpt.storage.buckets.service import Page
 from embedckpt.storage.concurrent import concurrently
 from embedckpt.storage.location import Location
+from embedckpt.storage.opening import remembered
 
 
 @dataclass(frozen=True, slots=True)
 class Level:
     """What is directly in a folder."""
 
-    files: dict[str, Entry]
-    folders: set[str]
+    files: dict[str, Entry] = field(default_factory=dict)
+    folders: set[str] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, folder: Location, pages: Iterable[Page]) -> Level:
+        level, start = cls(), len(folder.prefix)
+        for page in pages:
+            for prefix in page.prefixes:
+                level.add_folder(prefix[start:-1])
+            for entry in page.entries:
+                level.add(replace(entry, name=entry.name[start:]))
+        return level
+
+    def add(self, entry: Entry) -> None:
+        if objects.is_placeholder(entry):
+            self.add_folder(entry.name.removesuffix(FOLDER_SUFFIX).rstrip("/"))
+        elif entry.name:
+            self.files[entry.name] = entry
+
+    def add_folder(self, name: str) -> None:
+        if name:
+            self.folders.add(name)
 
 
 class Folders:
     """Questions about places in buckets, each answered by the server."""
 
     def level(self, folder: Location) -> Level:
-        found, start = Level({}, set()), len(folder.prefix)
-        for page in objects.pages(folder, folder.prefix, delimited=True):
-            found.folders.update(prefix[start:-1] for prefix in page.prefixes)
-            for entry in page.entries:
-                name = entry.name[start:]
-                if objects.is_placeholder(entry):
-                    found.folders.add(name.removesuffix(FOLDER_SUFFIX).rstrip("/"))
-                else:
-                    found.files[name] = replace(entry, name=name)
-        found.folders.discard("")
-        return found
+        return Level.of(folder, objects.pages(folder, folder.prefix, delimited=True))
 
     def entry_of(self, location: Location) -> Entry | None:
         return objects.stat(location)
 
     def is_folder(self, location: Location) -> bool:
-        return any(page.entries for page in objects.pages(location, location.prefix, size=1)) or not location.key
+        pages = objects.pages(location, location.prefix, size=1)
+        return any(page.entries or page.prefixes for page in pages) or not location.key
 
     def exists(self, location: Location) -> bool:
-        return any(concurrently(lambda test: test(location), (self.is_folder, self.entry_of)))
+        return any(concurrently(lambda test: bool(test(location)), (self.is_folder, self.entry_of)))
 
     def names(self, folder: Location) -> list[str]:
-        found = self.level(folder)
-        return sorted({*found.files, *found.folders})
+        level = self.level(folder)
+        return sorted({*level.files, *level.folders})
 
     def below(self, folder: Location) -> list[Entry]:
-        """Every file below a folder, in the order of a walk through sorted names."""
-        return sorted(objects.entries(folder), key=lambda entry: entry.name.split("/"))
+        """Every file below a folder."""
+        return in_walking_order(objects.entries(folder))
 
     def remove(self, location: Location) -> None:
         root = f"{location.scheme}://{location.bucket}"
         own = [location.key, location.key + FOLDER_SUFFIX] if location.key else []
         for page in objects.pages(location, location.prefix):
-            objects.delete_all(Location(f"{root}/{key}") for key in (*own, *(entry.name for entry in page.entries)))
+            objects.delete_all(Location(f"{root}/{key}") for key in (*(entry.name for entry in page.entries), *own))
             own = []
 
 
+def in_walking_order(entries: Iterable[Entry]) -> list[Entry]:
+    return sorted(entries, key=lambda entry: entry.name.split("/"))
+
+
 def folders_now() -> Folders:
-    return Folders()
+    return remembered() or Folders()

@@ -39,6 +39,11 @@ def _tensorstore() -> Any:
     return tensorstore
 
 
+def warm_up() -> None:
+    """Load tensorstore while something else is waited for."""
+    _tensorstore()
+
+
 def _spec(service: Service, retries: int) -> dict[str, Any]:
     _tensorstore()
     spec = service.spec()

@@ -17,6 +17,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import servers
+
 _LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 _SECONDS_TO_START = 120
 
@@ -54,13 +56,14 @@ async def dask_setup(worker):
 class Cluster:
     """`env` is added to the workers' environment. Their working folder is not the client's."""
 
-    def __init__(self, workers=2, threads=1, env=None):
+    def __init__(self, workers=2, threads=1, env=None, allowed_failures=3):
         self.folder = Path(tempfile.mkdtemp(prefix="embedckpt-cluster-"))
         self.workers = []
         self._threads, self._env = threads, dict(env or {})
         (self.folder / "watch.py").write_text(_PRELOAD)
         (self.folder / "finished").touch()
-        self.scheduler = self._start("scheduler", "--port", "0", "--scheduler-file", "scheduler.json", env={})
+        patience = {"DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES": str(allowed_failures)}
+        self.scheduler = self._start("scheduler", "--port", "0", "--scheduler-file", "scheduler.json", env=patience)
         try:
             self._wait_for(self.scheduler, self._read_address)
             self.add_workers(workers)
@@ -150,3 +153,9 @@ def shared_cluster(**env):
 @pytest.fixture(scope="session")
 def cluster():
     return shared_cluster()
+
+
+@pytest.fixture(scope="session")
+def bucket_cluster(server):
+    """A cluster whose workers reach the server behind the `bucket` fixture."""
+    return shared_cluster(**{name: os.environ[name] for name in servers.endpoint_variables(server.scheme, "")})

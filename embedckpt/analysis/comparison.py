@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import threading
 from dataclasses import dataclass
@@ -74,6 +75,17 @@ class Comparison:
         with self._lock:
             if gap > self.largest or (gap == self.largest and row_id < (self.largest_id or 0)):
                 self.largest, self.largest_id = gap, row_id
+
+    def hand_over(self) -> Comparison:
+        found = copy.copy(self)
+        self.changed, self.strip = Tally(), np.zeros_like(self.strip)
+        return found
+
+    def take_over(self, found: Comparison) -> None:
+        self.changed.join(found.changed)
+        self.strip += found.strip
+        if found.largest_id is not None:
+            self._note_gap(found.largest, found.largest_id)
 
 
 def _words(rows: Array) -> Array:

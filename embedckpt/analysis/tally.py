@@ -31,3 +31,11 @@ class Tally:
                 self.count += len(ids)
                 self.first = tuple(sorted((*self.first, *map(int, ids[:MOST_IDS]))))[:MOST_IDS]
                 self.last = max(self.last or 0, int(ids[-1]))
+
+    def join(self, other: Tally) -> None:
+        """Add the ids of another tally, none of which was added before."""
+        if other.last is not None:
+            with self._lock:
+                self.count += other.count
+                self.first = tuple(sorted((*self.first, *other.first)))[:MOST_IDS]
+                self.last = max(self.last or 0, other.last)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import threading
 from collections.abc import Mapping
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +34,15 @@ class _Check:
         #: The rows that have each flaw, by slot.
         self.flaws: dict[tuple[str, Flaw], Tally] = {}
         self._lock = threading.Lock()
+
+    def hand_over(self) -> Self:
+        """Only counts start anew: the rest does not change by being taken over twice."""
+        found, self.flaws = copy.copy(self), {}
+        return found
+
+    def take_over(self, found: Self) -> None:
+        for flaw, ids in found.flaws.items():
+            self.flaws.setdefault(flaw, Tally()).join(ids)
 
     def _mark(self, slot: str, flaw: Flaw, ids: range, mask: NDArray[np.bool_]) -> None:
         if mask.any():
@@ -77,6 +87,11 @@ class TensorCheck(_Check):
                 elif high == 0:
                     self._has_zeros = True
 
+    def take_over(self, found: Self) -> None:
+        super().take_over(found)
+        self._has_zeros |= found._has_zeros
+        self._has_ordinary_values |= found._has_ordinary_values
+
 
 class TableCheck(_Check):
     """All the slots of a table. `step` is the global step, if it is known."""
@@ -102,6 +117,15 @@ class TableCheck(_Check):
                     self._variance(ids[tile], slots["ms"], slots["mg"], windows["ms"].dtype.name)
                 if self._is_ftrl(slots):
                     self._survey_ftrl(ids[tile], slots, lows["accumulators"])
+
+    def hand_over(self) -> Self:
+        found, self.unbacked = super().hand_over(), Tally()
+        return found
+
+    def take_over(self, found: Self) -> None:
+        super().take_over(found)
+        self.unbacked.join(found.unbacked)
+        self._note_ftrl(found.has_linears, found._least_accumulator, found._greatest_unbacked_accumulator)
 
     def _slot(self, slot: str, ids: range, values: Array, stored: Array) -> float:
         low, high = self._extremes(slot, ids, values)
@@ -134,8 +158,11 @@ class TableCheck(_Check):
         rows = blank & ~_blank_rows(slots[PARAMETERS]) if blank.any() else blank
         greatest = float(np.fmax.reduce(slots["accumulators"][rows], axis=None, initial=-np.inf))
         self.unbacked.add(ids_where(ids, rows))
+        self._note_ftrl(not blank.all(), least, greatest)
+
+    def _note_ftrl(self, has_linears: bool, least: float, greatest: float) -> None:
         with self._lock:
-            self.has_linears |= not blank.all()
+            self.has_linears |= has_linears
             self._least_accumulator = min(self._least_accumulator, least)
             self._greatest_unbacked_accumulator = max(self._greatest_unbacked_accumulator, greatest)
 

@@ -29,6 +29,7 @@ from embedckpt.storage.location import Location
 from embedckpt.store.inventory import inventory
 from embedckpt.store.manifest import Manifest
 from embedckpt.store.source import StoreSource
+from embedckpt.transfer.sweeps import Packed, packing
 
 # Bytes that have no rows of their own, or none of a useful size, are compared in rows of this size.
 _BLOCK_SIZE = 4 * KIB
@@ -54,6 +55,13 @@ class Capture:
         if self.expect:
             self.expect([self.keys[piece] for piece in ordered if piece in self.keys])
         return ordered
+
+    def packed(self, source: Source) -> dict[Piece, Packed]:
+        """How the pieces that come from this source's tensors are compressed."""
+        return {
+            piece: packing(source, Part(piece.table, piece.name, range(piece.rows), piece.dim, piece.dtype))
+            for piece in self.keys
+        }
 
     def add(self, piece: Piece, read: RowReader, key: str | None = None) -> None:
         if piece.nbytes:

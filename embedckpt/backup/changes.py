@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
 from embedckpt.backup.chains import ID_BYTES, Chain, RowReader, patch_size
 from embedckpt.backup.records import Piece
-from embedckpt.backup.spans import Spans
+from embedckpt.backup.spools import Spool
 from embedckpt.backup.windows import window_of
 from embedckpt.common.buffers import borrow
 from embedckpt.common.dtypes import Array, as_bytes, numpy_dtype
 from embedckpt.common.errors import DamagedDataError
-from embedckpt.common.ranges import as_slice, split
+from embedckpt.common.ranges import as_slice, intersect, split
 from embedckpt.common.sizes import MIB
-from embedckpt.storage.scratch import ScratchFile
 from embedckpt.store.ids import Ids
 
 
@@ -40,25 +42,30 @@ def _as_words(matrix: Array) -> Array:
     return data.view(f"u{min(data.shape[1] & -data.shape[1], 8)}")
 
 
-class Spool:
-    """Changed rows wait in a scratch file until their number is known, so that any number fits in memory."""
+class Run(NamedTuple):
+    """The changed rows of one window, in a spool."""
 
-    def __init__(self, file: ScratchFile) -> None:
-        self.file = file
-        self._size = 0
-        self._lock = threading.Lock()
+    first: int
+    rows: int
+    ids_offset: int
+    values_offset: int
 
-    def append(self, values: Array) -> int:
-        with self._lock:
-            offset, self._size = self._size, self._size + values.nbytes
-        self.file.write_at(offset, as_bytes(values))
-        return offset
+
+class _Found(NamedTuple):
+    changed: int
+    runs: list[Run]
+    is_usual: bool
+    can_be_patch: bool
+    damage: DamagedDataError | None
 
 
 class Comparison:
-    """One piece of a source against its `earlier` chain. Without a `spool`, changed rows are only counted."""
+    """One piece of a source against its `earlier` chain. Without a `spool`, changed rows are only counted.
 
-    def __init__(self, piece: Piece, read: RowReader, earlier: Chain | None, spool: Spool | None) -> None:
+    `name` sets its rows apart from those of other pieces there.
+    """
+
+    def __init__(self, piece: Piece, read: RowReader, earlier: Chain | None, spool: Spool | None, name: str) -> None:
         self.piece = piece
         #: What the piece can be a patch on. None once it is known that it has to be stored whole.
         self.earlier = earlier
@@ -68,8 +75,9 @@ class Comparison:
         self.changed = 0
         self._read = read
         self._spool = spool
+        self._name = name
         self._lock = threading.Lock()
-        self._runs: list[tuple[int, int, int, int]] = []  # first row, count, offset of the ids, offset of the rows
+        self._runs: list[Run] = []
 
     @property
     def is_open(self) -> bool:
@@ -97,32 +105,54 @@ class Comparison:
             which = np.concatenate([differing_rows(new[: len(known)], old[: len(known)]), which])
         with self._lock:
             self.changed += len(which)
-        if 2 * patch_size(piece, self.changed) > piece.nbytes:
+        if self._is_too_changed():
             self.earlier = None
         elif self._spool and len(which):
             values = np.take(new, which, axis=0, out=old[: len(which)], mode="clip")
-            offsets = self._spool.append(which + rows.start), self._spool.append(values)
-            self._runs.append((rows.start, len(which), *offsets))
+            name = f"{self._name}-{rows.start}"
+            offsets = self._spool.put(f"{name}.ids", which + rows.start), self._spool.put(f"{name}.rows", values)
+            self._runs.append(Run(rows.start, len(which), *offsets))
 
-    def changed_rows(self, most: int) -> Iterator[tuple[int, Ids, Array]]:
-        """The spooled rows by ascending id, `most` at a time: (position of the first, ids, rows)."""
+    def hand_over(self) -> _Found:
+        found = _Found(self.changed, self._runs, self.is_usual, self.earlier is not None, self.damage)
+        self.changed, self._runs = 0, []
+        return found
+
+    def take_over(self, found: _Found) -> None:
+        self.changed += found.changed
+        self._runs += found.runs
+        self.is_usual &= found.is_usual
+        self.damage = self.damage or found.damage
+        if not found.can_be_patch or self._is_too_changed():
+            self.earlier = None
+
+    def _is_too_changed(self) -> bool:
+        return 2 * patch_size(self.piece, self.changed) > self.piece.nbytes
+
+    def changed_rows(self) -> ChangedRows:
         assert self._spool
-        piece, runs = self.piece, sorted(self._runs)
-        ids = _Joined(self._spool, [(offset, count * ID_BYTES) for _, count, offset, _ in runs])
-        values = _Joined(self._spool, [(offset, count * piece.row_bytes) for _, count, _, offset in runs])
-        for some in split(range(self.changed), most):
-            some_ids = np.empty(len(some), np.int64)
-            some_values = borrow("window", (len(some), piece.dim), numpy_dtype(piece.dtype))
-            ids.read(some.start * ID_BYTES, some_ids)
-            values.read(some.start * piece.row_bytes, some_values)
-            yield some.start, some_ids, some_values
+        return ChangedRows(self.piece, self._spool, self._name, sorted(self._runs))
 
 
-class _Joined:
-    def __init__(self, spool: Spool, places: list[tuple[int, int]]) -> None:
-        self._file = spool.file
-        self._spans = Spans(range(offset, offset + size) for offset, size in places)
+class ChangedRows:
+    """The spooled rows of a piece, by ascending id."""
 
-    def read(self, start: int, out: Array) -> None:
-        for span, where in self._spans.at(range(start, start + out.nbytes)):
-            self._file.read_into(span.start, as_bytes(out)[where])
+    def __init__(self, piece: Piece, spool: Spool, name: str, runs: Sequence[Run]) -> None:
+        self.piece = piece
+        self._spool, self._name, self._runs = spool, name, runs
+        self._starts = list(accumulate((run.rows for run in runs), initial=0))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def read(self, positions: range) -> tuple[Ids, Array]:
+        piece, ids = self.piece, np.empty(len(positions), np.int64)
+        values = borrow("window", (len(positions), piece.dim), numpy_dtype(piece.dtype))
+        for number in range(bisect_right(self._starts, positions.start) - 1, bisect_left(self._starts, positions.stop)):
+            run, start = self._runs[number], self._starts[number]
+            shared = intersect(range(start, start + run.rows), positions)
+            where = slice(shared.start - positions.start, shared.stop - positions.start)
+            name, skipped = f"{self._name}-{run.first}", shared.start - start
+            self._spool.read(f"{name}.ids", run.ids_offset + skipped * ID_BYTES, ids[where])
+            self._spool.read(f"{name}.rows", run.values_offset + skipped * piece.row_bytes, values[where])
+        return ids, values

@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from embedckpt.backup.capture import Capture
-from embedckpt.backup.chains import Chain, key_of, patch_size, rows_in
-from embedckpt.backup.changes import Comparison, Spool
+from embedckpt.backup.chains import Chain, key_of, patch_size
+from embedckpt.backup.changes import Comparison
 from embedckpt.backup.folders import NewFolder, size_on_disk
 from embedckpt.backup.records import Entry, Form, Piece, Series
 from embedckpt.backup.snapshots import Shelf, Snapshot, by_folder
+from embedckpt.backup.spools import Spool
 from embedckpt.backup.windows import Task, Workers
 from embedckpt.common.errors import DamagedDataError, listed, quoted
 from embedckpt.common.records import encode
@@ -42,6 +43,10 @@ def _other_tensors(form: Form) -> set[tuple[str, str, tuple[int, ...]]]:
     return {(tensor.key, tensor.dtype, tensor.shape) for tensor in tensors or () if tensor.nbytes}
 
 
+def _comparing(comparison: Comparison) -> Task:
+    return Task(comparison.piece, comparison.compare, gatherers=[comparison], is_wanted=lambda: comparison.is_open)
+
+
 class NewSnapshot:
     """`check` verifies what was read from the source."""
 
@@ -64,10 +69,13 @@ class NewSnapshot:
     def compare(self, workers: Workers, spool: Spool | None) -> None:
         """Find out what has to be stored. Every byte that the snapshot will build on passes its checksum here."""
         capture, earlier = self._capture, self._earlier_chains()
-        found = {piece: Comparison(piece, read, earlier.get(piece), spool) for piece, read in capture.pieces.items()}
+        found = {
+            piece: Comparison(piece, read, earlier.get(piece), spool, str(number))
+            for number, (piece, read) in enumerate(capture.pieces.items())
+        }
         with self._reading_source():
             ordered = capture.schedule(piece for piece, comparison in found.items() if comparison.is_open)
-            workers.run([Task(piece, found[piece].compare) for piece in ordered])
+            workers.run([_comparing(found[piece]) for piece in ordered])
         self._comparisons = list(found.values())
         for comparison in self._comparisons:
             piece, changed = comparison.piece, 0 if comparison.is_usual else comparison.changed
@@ -139,11 +147,11 @@ class NewSnapshot:
         capture = self._capture
         with self._reading_source():
             whole = capture.schedule(c.piece for c in self._comparisons if not c.is_open)
-            written = dict(zip(whole, folder.write_whole([(p, capture.pieces[p]) for p in whole]), strict=True))
+            written = folder.write_whole([(piece, capture.pieces[piece]) for piece in whole], from_source=True)
         self.check_source()
-        pieces = {
-            c.piece: (written[c.piece],) if c.piece in written else self._patched(c, folder) for c in self._comparisons
-        }
+        pieces = {c.piece: c.earlier.layers if c.earlier and not c.is_usual else () for c in self._comparisons}
+        pieces |= {piece: (layer,) for piece, layer in zip(whole, written, strict=True)}
+        pieces |= self._patched(folder)
         if self._previous and self._is_same_as(self._previous, pieces):
             index, added = self._previous.entry.index, 0
         else:
@@ -163,18 +171,22 @@ class NewSnapshot:
         after = {piece: list(map(key_of, layers)) for piece, layers in pieces.items()}
         return before == after and encode(previous.form) == encode(self._capture.form)
 
-    def _patched(self, comparison: Comparison, folder: NewFolder) -> tuple[Layer, ...]:
-        piece, earlier = comparison.piece, comparison.earlier
-        if comparison.is_usual or earlier is None:
-            return ()
-        if not comparison.changed:
-            return earlier.layers
-        chain = Chain(piece, (*earlier.layers, folder.write_patch(piece, comparison.changed, comparison.changed_rows)))
-        if len(chain.patches) <= MOST_PATCHES and chain.patch_bytes <= MOST_PATCHED * piece.nbytes:
-            return chain.layers
-        rows = sum(map(len, chain.patched_ids()))
-        kept = chain.layers[: int(patch_size(piece, rows) <= _MOST_MERGED * piece.nbytes)]
-        merged = folder.write_merged(Chain(piece, chain.layers[len(kept) :]), rows)
-        size = patch_size(piece, rows) if kept else piece.nbytes
-        self.outcomes[piece] = Outcome(comparison.changed, rows_in(merged), size)
-        return (*kept, merged)
+    def _patched(self, folder: NewFolder) -> dict[Piece, tuple[Layer, ...]]:
+        """Write a patch for each piece that gets one, and shorten the chains that grow too long by it."""
+        changed = [(c, c.earlier) for c in self._comparisons if c.earlier and c.changed and not c.is_usual]
+        patches = folder.write_patches([comparison.changed_rows() for comparison, _ in changed])
+        layers: dict[Piece, tuple[Layer, ...]] = {}
+        folded: list[Chain] = []
+        for (comparison, earlier), patch in zip(changed, patches, strict=True):
+            piece = comparison.piece
+            chain = Chain(piece, (*earlier.layers, patch))
+            if len(chain.patches) <= MOST_PATCHES and chain.patch_bytes <= MOST_PATCHED * piece.nbytes:
+                layers[piece] = chain.layers
+            elif (size := patch_size(piece, rows := sum(map(len, chain.patched_ids())))) <= _MOST_MERGED * piece.nbytes:
+                layers[piece] = chain.layers[0], folder.write_merged(Chain(piece, chain.layers[1:]), rows)
+                self.outcomes[piece] = Outcome(comparison.changed, rows, size)
+            else:
+                folded.append(chain)
+                self.outcomes[piece] = Outcome(comparison.changed, piece.rows, piece.nbytes)
+        whole = folder.write_whole([(chain.piece, chain.read) for chain in folded])
+        return layers | {chain.piece: (layer,) for chain, layer in zip(folded, whole, strict=True)}

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import count
-from typing import TypeAlias
 
 from embedckpt.backup.chains import VALUES, Chain, RowReader, make_layer
+from embedckpt.backup.changes import ChangedRows
 from embedckpt.backup.records import Folder, Form, IndexFile, Piece, SnapshotIndex, StoredPiece
 from embedckpt.backup.windows import Task, Workers, window_of
 from embedckpt.common.buffers import borrow
-from embedckpt.common.dtypes import Array, numpy_dtype
+from embedckpt.common.dtypes import numpy_dtype
 from embedckpt.layout.rowmap import RowMap
 from embedckpt.storage.files import InputFile
 from embedckpt.storage.location import Location
@@ -18,16 +20,33 @@ from embedckpt.storage.publish import sync_tree
 from embedckpt.store.array_writer import ArrayWriter
 from embedckpt.store.digests import write_record
 from embedckpt.store.grid import Grid
-from embedckpt.store.ids import Ids, in_windows
+from embedckpt.store.ids import in_windows
 from embedckpt.store.patches import PatchWriter
 from embedckpt.store.segments import INDEX, SegmentIndex, StoredTable, array_name, table_of_array
 from embedckpt.store.tables import Layer
 
-#: Gives rows by ascending id, so many at a time: (position of the first, ids, rows).
-PatchRows: TypeAlias = Callable[[int], Iterable[tuple[int, Ids, Array]]]
-
 # The ids of one file of a patch are read together, for every window that any of them is in.
 _PATCH_FILE_ROWS = 1 << 14
+
+
+class _Patch(PatchWriter):
+    """A patch whose files may be written by copies of it."""
+
+    def copy(self, changed: ChangedRows, positions: range) -> None:
+        ids, values = changed.read(positions)
+        self.write(positions.start, ids, {VALUES: values})
+
+    def hand_over(self) -> tuple[dict[int, str], dict[int, str], list[int]]:
+        assert self._ids
+        marks, self._marks = self._marks, list[int]()
+        return self._slots[VALUES].hand_over(), self._ids.hand_over(), marks
+
+    def take_over(self, receipt: tuple[dict[int, str], dict[int, str], list[int]]) -> None:
+        assert self._ids
+        values, ids, marks = receipt
+        self._slots[VALUES].take_over(values)
+        self._ids.take_over(ids)
+        self._marks += marks
 
 
 class NewFolder:
@@ -36,37 +55,41 @@ class NewFolder:
         self._workers = workers
         self._numbers = count()
 
-    def write_whole(self, pieces: Sequence[tuple[Piece, RowReader]]) -> list[Layer]:
+    def write_whole(self, pieces: Sequence[tuple[Piece, RowReader]], *, from_source: bool = False) -> list[Layer]:
         """Copy pieces, in this order."""
         writers, tasks = {}, []
         for piece, read in pieces:
             number = next(self._numbers)
             grid = Grid.plan(RowMap(piece.rows), piece.dim, piece.dtype, self._workers.window)
             writers[number] = ArrayWriter(self.location / array_name(number, VALUES, 0), grid)
-            tasks.append(Task(piece, _copier(piece, read, writers[number]), grid))
-        self._workers.run(tasks)
+            tasks.append(Task(piece, _copier(piece, read, writers[number]), grid, [writers[number]]))
+        (self._workers if from_source else self._workers.without_source()).run(tasks)
         return [make_layer(self.location, "", StoredTable(n, {VALUES: w.finish()})) for n, w in writers.items()]
 
-    def write_patch(self, piece: Piece, rows: int, patch_rows: PatchRows) -> Layer:
+    def write_patches(self, changes: Sequence[ChangedRows]) -> list[Layer]:
+        writers = [self._patch_writer(changed.piece, len(changed)) for changed in changes]
+        tasks = [
+            Task(replace(changed.piece, rows=len(changed)), partial(writer.copy, changed), writer.window, [writer])
+            for changed, writer in zip(changes, writers, strict=True)
+        ]
+        self._workers.without_source().run(tasks)
+        return [make_layer(self.location, "", writer.finish()) for writer in writers]
+
+    def _patch_writer(self, piece: Piece, rows: int) -> _Patch:
         most = min(self._workers.rows(piece.row_bytes), _PATCH_FILE_ROWS)
-        writer = PatchWriter(self.location, next(self._numbers), rows, piece.dim, {VALUES: piece.dtype}, most)
-        for first, ids, values in patch_rows(writer.window):
-            writer.write(first, ids, {VALUES: values})
-        return make_layer(self.location, "", writer.finish())
+        return _Patch(self.location, next(self._numbers), rows, piece.dim, {VALUES: piece.dtype}, most)
 
     def write_merged(self, chain: Chain, rows: int) -> Layer:
         """One layer in place of a chain's. If those are all patches, it has the `rows` ids that they have."""
         piece = chain.piece
         if chain.layers != chain.patches:
             return self.write_whole([(piece, chain.read)])[0]
-
-        def patch_rows(most: int) -> Iterator[tuple[int, Ids, Array]]:
-            for first, ids in in_windows(chain.patched_ids(), most):
-                values = borrow("window", (len(ids), piece.dim), numpy_dtype(piece.dtype))
-                chain.read(ids, values)
-                yield first, ids, values
-
-        return self.write_patch(piece, rows, patch_rows)
+        writer = self._patch_writer(piece, rows)
+        for first, ids in in_windows(chain.patched_ids(), writer.window):
+            values = borrow("window", (len(ids), piece.dim), numpy_dtype(piece.dtype))
+            chain.read(ids, values)
+            writer.write(first, ids, {VALUES: values})
+        return make_layer(self.location, "", writer.finish())
 
     def finish(self, snapshots: Sequence[tuple[Form, Mapping[Piece, Sequence[Layer]]]]) -> list[IndexFile]:
         """Write the indexes of these snapshots, drop the layers that none of them has, and make the rest durable."""

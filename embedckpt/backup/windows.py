@@ -1,9 +1,9 @@
-"""Working through pieces a window at a time, on the transfer engine's threads."""
+"""Working through pieces a window at a time, on the transfer engine's threads or on a cluster."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from embedckpt.backup.records import Piece
 from embedckpt.common.buffers import borrow
@@ -12,7 +12,8 @@ from embedckpt.conventions.catalog import Part
 from embedckpt.store.grid import FILE_SIZE, Grid
 from embedckpt.transfer.budget import Budget
 from embedckpt.transfer.plan import Move, Plan
-from embedckpt.transfer.runner import Progress, for_each_window
+from embedckpt.transfer.runner import Progress
+from embedckpt.transfer.sweeps import Gatherer, Packed, Step, sweep
 
 # A window's changed rows are listed by id.
 _MOST_ROWS = 1 << 19
@@ -25,12 +26,19 @@ class Task:
     work: Callable[[range], None]
     #: The rows per window, or the grid whose files are the windows, if the usual size will not do.
     cut: int | Grid | None = None
+    #: These matter only on a cluster: see `Step`.
+    gatherers: Sequence[Gatherer] = ()
+    is_wanted: Callable[[], bool] | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Workers:
     budget: Budget
     progress: Progress | None = None
+    scheduler: str | None = None
+    #: For a cluster: what gathers the checksums of the source, and how its pieces are compressed.
+    checksums: Sequence[Gatherer] = ()
+    packed: Mapping[Piece, Packed] = field(default_factory=dict)
 
     @property
     def window(self) -> int:
@@ -49,7 +57,16 @@ class Workers:
         return Plan(tuple(moves), self.budget.threads)
 
     def run(self, tasks: Sequence[Task]) -> None:
-        for_each_window(self.plan(tasks), lambda part, rows: tasks[int(part.name)].work(rows), self.progress)
+        plan = self.plan(tasks)
+        steps = {
+            move.part: Step(task.work, task.gatherers, self.packed.get(task.piece, {}), task.is_wanted)
+            for move, task in zip(plan.moves, tasks, strict=True)
+        }
+        sweep(plan, steps, self.scheduler, self.progress, self.checksums)
+
+    def without_source(self) -> Workers:
+        """For tasks that read only the repository."""
+        return Workers(self.budget, self.progress, self.scheduler)
 
 
 def window_of(piece: Piece, read: Callable[[range, Array], None], rows: range, role: str = "window") -> Array:

@@ -12,7 +12,8 @@ from embedckpt.operations.options import Resources, budget_of
 from embedckpt.store.grid import FILE_SIZE
 from embedckpt.store.source import StoreSource
 from embedckpt.transfer.plan import Plan, make_plan
-from embedckpt.transfer.runner import for_each_window, read_window
+from embedckpt.transfer.runner import read_window
+from embedckpt.transfer.sweeps import Checksums, Gatherer, Step, packing, sweep
 
 # Besides its windows, a thread holds one file of a store, the formats' buffers and the temporaries of a tile.
 _BESIDE_WINDOWS = FILE_SIZE + 8 * MIB
@@ -25,9 +26,17 @@ class Visit:
     #: What it reads. Windows are cut to suit the first, which has the widest rows.
     reads: Sequence[tuple[Source, Part]]
     work: Callable[[range], None]
+    #: On a cluster, only what it leaves in these is kept.
+    gatherers: Sequence[Gatherer] = ()
+
+    def step(self) -> Step:
+        packed = {tensor: least for read in self.reads for tensor, least in packing(*read).items()}
+        return Step(self.work, self.gatherers, packed)
 
 
-def run_visits(visits: Iterable[Visit], resources: Resources) -> int:
+def run_visits(
+    visits: Iterable[Visit], resources: Resources, checksums: Callable[[Source], Gatherer] = Checksums
+) -> int:
     """Plan and run the visits. Returns the bytes of their first parts."""
     by_part = {visit.reads[0][1]: visit for visit in visits}
     budget = budget_of(resources)
@@ -37,9 +46,11 @@ def run_visits(visits: Iterable[Visit], resources: Resources) -> int:
     leading = _by_source(visit.reads[0] for visit in by_part.values())
     plans = [make_plan(source, parts, budget) for source, parts in leading.items()]
     plan = Plan(tuple(move for each in plans for move in each.moves), min((each.threads for each in plans), default=1))
-    for source, parts in _by_source(read for move in plan.moves for read in by_part[move.part].reads).items():
-        source.schedule(parts)
-    for_each_window(plan, lambda part, ids: by_part[part].work(ids), resources.progress)
+    reads = _by_source(read for move in plan.moves for read in by_part[move.part].reads)
+    for source, parts in reads.items():
+        source.schedule(parts if resources.scheduler is None else [])  # nothing is to be decoded here for workers
+    steps = {part: visit.step() for part, visit in by_part.items()}
+    sweep(plan, steps, resources.scheduler, resources.progress, [checksums(source) for source in reads])
     return plan.nbytes
 
 
@@ -61,6 +72,7 @@ class Section:
         self,
         take: Callable[[range, Mapping[str, Array]], None],
         read: Callable[[Source, Part, range, str], Array | None] = read_window,
+        gatherers: Sequence[Gatherer] = (),
     ) -> Visit:
         """Give `take` each window of all the slots, but for those that `read` cannot give."""
         parts = [self.holding.part(slot) for slot in self.holding.dtypes]
@@ -69,7 +81,8 @@ class Section:
             windows = {part.name: read(self.source, part, ids, f"slot {number}") for number, part in enumerate(parts)}
             take(ids, {slot: window for slot, window in windows.items() if window is not None})
 
-        return Visit([(self.source, part) for part in sorted(parts, key=lambda part: -part.row_bytes)], work)
+        reads = [(self.source, part) for part in sorted(parts, key=lambda part: -part.row_bytes)]
+        return Visit(reads, work, gatherers)
 
 
 def loaded_sections(source: StoreSource, table: int) -> list[Section]:

@@ -38,7 +38,7 @@ def run_on_cluster(address: str, work: Callable[[T], R], tasks: Iterable[T], tak
     Each thread of a worker gets a copy of `work`, as `shipping` makes it. A task may be done twice. A long one should
     stop when `interrupts.is_interrupted`. After a failure or an interrupt no more start, and none is left running.
     """
-    dask = _import_dask()
+    dask = require_dask()
     from embedckpt.transfer import shipping
 
     with _quiet():
@@ -50,7 +50,7 @@ def run_on_cluster(address: str, work: Callable[[T], R], tasks: Iterable[T], tak
             run.end()
 
 
-def _import_dask() -> Any:
+def require_dask() -> Any:
     try:
         import distributed
     except ImportError as error:

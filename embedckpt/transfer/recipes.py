@@ -11,8 +11,6 @@ from embedckpt.formats.registry import format_named, open_checkpoint
 from embedckpt.storage.location import Location
 from embedckpt.storage.scratch import Scratch
 
-SAME_STORAGE = "workers need the same storage as this machine: mount it at the same path, or use a bucket"
-
 _scratch_of: WeakKeyDictionary[Reader, Scratch] = WeakKeyDictionary()
 
 
@@ -26,6 +24,11 @@ def open_for_any_process(location: Location, step: int | None, scratch: Scratch)
 def is_open_checkpoint(value: object) -> bool:
     is_of_a_format = type(value).__module__.startswith("embedckpt.formats.")
     return is_of_a_format and all(hasattr(value, name) for name in ("fingerprint", "read", "close"))
+
+
+def out_of_reach(location: Location) -> RequestError:
+    remedy = "workers need the same storage as this machine: mount it at the same path, or use a bucket"
+    return RequestError("a worker cannot find this", file=location, remedy=remedy)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +48,7 @@ class Recipe:
     def open(self) -> Reader:
         format = format_named(self.format)
         if not self.location.exists() and not format.recognises(self.location):
-            raise RequestError("a worker cannot find this checkpoint", file=self.location, remedy=SAME_STORAGE)
+            raise out_of_reach(self.location)
         reader = format.open_reader(self.location, self.step, self.scratch)
         if reader.fingerprint != self.fingerprint:
             reader.close()

@@ -19,9 +19,10 @@ from typing import Any
 import cloudpickle
 
 from embedckpt.common.errors import EmbedckptError
+from embedckpt.conventions.receipts import readers_of
 from embedckpt.formats.base import Reader
 from embedckpt.storage.location import Location
-from embedckpt.transfer.recipes import Recipe, is_open_checkpoint
+from embedckpt.transfer.recipes import Recipe, is_open_checkpoint, out_of_reach
 
 _MADE_ANEW: dict[type, Callable[[], object]] = {
     type(threading.Lock()): threading.Lock,
@@ -41,8 +42,15 @@ def working_folder() -> str:
 
 
 class _Outward(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        #: The stores and repositories that are read. Where they are absent they would only seem damaged.
+        self.needed: set[Location] = set()
+
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if hasattr(kind, "grain") and hasattr(kind, "files") and not any(map(is_open_checkpoint, readers_of(value))):
+            self.needed.update(value.files())
         if kind in _MADE_ANEW:
             return _MADE_ANEW[kind], ()
         if kind is Location:
@@ -77,17 +85,23 @@ def _reopen(recipe: Recipe) -> Reader:
 
 def pack(value: object) -> bytes:
     file = io.BytesIO()
-    _Outward(file).dump(value)
+    pickler = _Outward(file)
+    pickler.dump(value)
+    _Outward(file).dump(sorted(pickler.needed))
     return file.getvalue()
 
 
 def unpack(data: bytes, cleanup: ExitStack) -> Any:
     """A copy of what was packed. `cleanup` closes the checkpoints that are opened for it."""
-    token = _cleanup.set(cleanup)
+    token, file = _cleanup.set(cleanup), io.BytesIO(data)
     try:
-        return pickle.loads(data)
+        value = pickle.load(file)
     finally:
         _cleanup.reset(token)
+    for location in pickle.load(file):
+        if not location.exists():
+            raise out_of_reach(location)
+    return value
 
 
 class _Homeward(_Outward):

@@ -38,7 +38,7 @@ def backup() -> None:
 @options.wait
 @options.dry_run
 @options.voice
-@options.resources
+@options.cluster_resources
 def create(voice: Voice, **arguments: Any) -> int:
     """Add a snapshot of SOURCE to REPO.
 

@@ -30,7 +30,7 @@ _MOST_SHOWN = 40
 @options.source("a")
 @options.source("b")
 @options.voice
-@options.resources
+@options.cluster_resources
 def diff(voice: Voice, **arguments: Any) -> int:
     """Compare A and B by table, slot and id.
 

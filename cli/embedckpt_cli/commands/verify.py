@@ -24,7 +24,7 @@ _MOST_SHOWN = 40
 @options.tables
 @options.source()
 @options.voice
-@options.resources
+@options.cluster_resources
 def verify(voice: Voice, **arguments: Any) -> int:
     """Read all of PATH, and report damage and bad values.
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from embedckpt.backup.capture import Capture, capture_checkpoint, capture_snapshot, capture_store
-from embedckpt.backup.changes import Spool
 from embedckpt.backup.creating import NewSnapshot
 from embedckpt.backup.folders import NewFolder
 from embedckpt.backup.records import Entry, Series
@@ -14,6 +14,7 @@ from embedckpt.backup.repository import Repository
 from embedckpt.backup.restoring import rehearse
 from embedckpt.backup.snapshots import Shelf
 from embedckpt.backup.source import SnapshotSource
+from embedckpt.backup.spools import ScratchSpool, SharedSpool, Spool
 from embedckpt.backup.windows import Workers
 from embedckpt.common.errors import RequestError, quoted
 from embedckpt.conventions.catalog import Source
@@ -27,6 +28,8 @@ from embedckpt.storage.scratch import Scratch
 from embedckpt.store.leases import Claim
 from embedckpt.store.ledger import DATA, waiting
 from embedckpt.store.source import StoreSource
+from embedckpt.transfer.cluster import require_dask
+from embedckpt.transfer.sweeps import Checksums
 
 _JOB = "backup create"
 _MAX_NAME_LENGTH = 255
@@ -89,27 +92,43 @@ def backup_create(
             f"{quoted(name)} cannot name a series", expected=f"1 to {_MAX_NAME_LENGTH} printable characters"
         )
     opened.exists()
-    workers = Workers(budget_of(limits), limits.progress)
+    budget = budget_of(limits)
+    if limits.scheduler is not None:
+        require_dask()
 
     def attempt() -> BackupReport:
         with open_source(source, _JOB, options, limits) as reading:
             capture = _capture(reading, given, options)
             _refuse_overlap(opened.folder, capture)
             rehearse(capture.form, reading.catalog.location, scratch_of(limits))
+            workers = Workers(budget, limits.progress, limits.scheduler, [Checksums(reading)], capture.packed(reading))
+            if limits.scheduler is not None:
+                capture.expect = None  # nothing is to be decoded here for workers
             if dry_run:
                 return _report(opened, name, reading, capture, _compare_only(opened, name, reading, capture, workers))
             opened.create()
             with opened.writing(_JOB, Claim((), series=(name,))) as transaction:
                 new = NewSnapshot(capture, reading.check, Shelf(opened.folder), transaction.base.named(name))
                 folder = NewFolder(transaction.new_folder(), workers)
-                scratch = Scratch(scratch_of(limits).given or opened.folder / DATA)
-                with closing(scratch.file("changed rows")) as file:
-                    new.compare(workers, Spool(file))
+                with _spool(opened.folder, transaction.new_folder, limits) as spool:
+                    new.compare(workers, spool)
                     series = new.write(folder, provenance_of(reading.catalog))
                 transaction.commit(lambda latest: latest.with_series(series))
             return _report(opened, name, reading, capture, new, series.snapshots[-1])
 
     return waiting(wait, attempt)
+
+
+@contextmanager
+def _spool(repository: Location, new_folder: Callable[[], Location], limits: Resources) -> Iterator[Spool]:
+    """Workers share only the repository. A folder of the transaction's is swept away even after a kill."""
+    if limits.scheduler is not None:
+        with closing(SharedSpool(new_folder())) as shared:
+            yield shared
+        return
+    scratch = Scratch(scratch_of(limits).given or (None if repository.is_remote else repository / DATA))
+    with closing(scratch.file("changed rows")) as file:
+        yield ScratchSpool(file)
 
 
 def _capture(source: Source, given: Location, options: SourceOptions) -> Capture:

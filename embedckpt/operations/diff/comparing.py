@@ -64,7 +64,7 @@ class Match:
 
         first, *rest = sorted((operand for operand in self.operands if operand.fill is None), key=claim, reverse=True)
         reads = [(first.source, replace(first.part, ids=self.ids)), *((each.source, each.part) for each in rest)]
-        return Visit(reads, self._add)
+        return Visit(reads, self._add, [self._comparison])
 
     def _add(self, ids: range) -> None:
         a, b = self.operands

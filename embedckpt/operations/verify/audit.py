@@ -1,24 +1,34 @@
-"""Checking the files of stored arrays on threads, and saying whose rows any damage touches."""
+"""Checking the files of stored arrays, and saying whose rows any damage touches."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
 from embedckpt.analysis.tally import Tally
 from embedckpt.common.errors import DamagedDataError
 from embedckpt.common.ranges import as_slice, split
+from embedckpt.conventions.catalog import Part
 from embedckpt.operations.options import Resources, budget_of
 from embedckpt.operations.verify.findings import Finding, damage
+from embedckpt.operations.verify.gathering import Firsts
+from embedckpt.storage.location import Location
 from embedckpt.store.digests import MissingFileError
 from embedckpt.store.integrity import Fault, check_file, files_of
 from embedckpt.store.inventory import Item
-from embedckpt.transfer.runner import run_tasks
+from embedckpt.transfer.plan import Move, Plan
+from embedckpt.transfer.recipes import out_of_reach
+from embedckpt.transfer.sweeps import Step, sweep
 
 _IDS_AT_A_TIME = 1 << 17
+
+#: A `Fault` without its item, which is too large for a receipt.
+_Harm: TypeAlias = tuple[DamagedDataError, int | None, tuple[int, ...] | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,18 +49,32 @@ class Subject:
 
 def audit(subjects: Sequence[Subject], resources: Resources) -> list[tuple[Subject, Fault]]:
     """Read every file of these arrays whole."""
-    tasks = [(subject, file) for subject in subjects for file in files_of(subject.item)]
-    faults: dict[int, Fault | None] = {}
-    total = sum(subject.nbytes for subject in subjects)
+    found = Firsts[tuple[int, int], _Harm]()
+    files = [files_of(subject.item) for subject in subjects]
 
-    def check(number: int) -> None:
-        subject, file = tasks[number]
-        faults[number] = check_file(subject.item, file)
-        if resources.progress:
-            resources.progress(total * len(faults) // len(tasks), total)
+    def check(number: int, positions: range) -> None:
+        if fault := check_file(subjects[number].item, files[number][positions[0]]):
+            found[number, positions[0]] = fault.error, fault.file, fault.blocks
 
-    run_tasks(range(len(tasks)), check, budget_of(resources).threads)
-    return [(tasks[number][0], fault) for number, fault in sorted(faults.items()) if fault]
+    # Each array is a part whose rows stand for its files.
+    parts = (
+        Part(None, str(number), range(len(files[number])), max(subject.nbytes // len(files[number]), 1), "uint8")
+        for number, subject in enumerate(subjects)
+    )
+    steps = {part: Step(partial(check, number), [found]) for number, part in enumerate(parts)}
+    plan = Plan(tuple(Move(part, 1) for part in steps), budget_of(resources).threads)
+    sweep(plan, steps, resources.scheduler, resources.progress)
+    faults = [(subjects[number], Fault(subjects[number].item, *found[number, at])) for number, at in sorted(found)]
+    if resources.scheduler is not None:
+        _confirm_missing([fault for _, fault in faults])
+    return faults
+
+
+def _confirm_missing(faults: Sequence[Fault]) -> None:
+    """A file that only workers lack is not damage."""
+    for fault in faults:
+        if isinstance(fault.error, MissingFileError) and fault.error.file and Location(fault.error.file).exists():
+            raise out_of_reach(Location(fault.error.file))
 
 
 def raise_if_collected(faults: Sequence[tuple[Subject, Fault]], needed: Collection[str]) -> None:

@@ -19,6 +19,7 @@ from embedckpt.formats.extents import box_size
 from embedckpt.operations.options import Resources, SourceOptions
 from embedckpt.operations.scanning import Section, Visit, run_visits
 from embedckpt.operations.verify.findings import Finding, Outcome, damage
+from embedckpt.operations.verify.gathering import LateDamage, failed_checks
 from embedckpt.operations.verify.value_scan import ValueScan
 from embedckpt.transfer.runner import read_window
 
@@ -40,7 +41,8 @@ def verify_checkpoint(
             users[key].append(binding)
     unread = [blueprint.tensors[key] for key in keys if not users[key]]
     scan = ValueScan(source, sections, unplaced=unread)
-    run_visits(_with_gaps(source, scan, users), limits)
+    checks = LateDamage(source)
+    run_visits(_with_gaps(source, scan, users), limits, lambda _: checks)
     outcome.doubts += [
         _doubt(holding.problem)
         for holding in holdings
@@ -48,7 +50,7 @@ def verify_checkpoint(
     ]
 
     suspects = {_key_of(source, *name) for name in scan.failures}
-    late = list(_failed_checks(source))
+    late = [*checks.errors, *failed_checks(source)]
     true_keys = {saved: tensor.key for saved, tensor in blueprint.others.items()}
     suspects |= {true_keys.get(error.tensor, error.tensor) for error in late if error.tensor}
     placed = [
@@ -149,19 +151,6 @@ def _with_gaps(source: CheckpointSource, scan: ValueScan, users: dict[str, list[
         yield from gaps(key)
 
 
-def _failed_checks(source: CheckpointSource) -> Iterator[DamagedDataError]:
-    """Each call of `check` goes on after the checksum that failed in the last."""
-    seen = set()
-    while True:
-        try:
-            return source.check()
-        except DamagedDataError as error:
-            if str(error) in seen:
-                return
-            seen.add(str(error))
-            yield error
-
-
 def _placed(source: CheckpointSource, tensor: Tensor, users: Sequence[Binding]) -> Iterator[Finding]:
     """Read a tensor slice by slice, since each has its own checksum, and name the ids in those that fail."""
     for span in _spans(tensor):
@@ -197,7 +186,7 @@ def _errors_in(source: CheckpointSource, tensor: Tensor, elements: range) -> Ite
             if not 0 < sum(map(box_size, tensor.slices)) < tensor.size:
                 raise
             yield error  # some of its slices are missing
-    yield from _failed_checks(source)
+    yield from failed_checks(source)
 
 
 def _ids_in(binding: Binding, elements: range, width: int) -> Tally:

@@ -18,6 +18,7 @@ from embedckpt.layout.optimizers import PARAMETERS
 from embedckpt.operations.options import Resources
 from embedckpt.operations.scanning import Section, Visit, run_visits
 from embedckpt.operations.verify.findings import Finding, Outcome, damage
+from embedckpt.operations.verify.gathering import Firsts, LateDamage
 from embedckpt.operations.verify.global_step import global_step
 from embedckpt.transfer.runner import read_window
 
@@ -70,7 +71,7 @@ class ValueScan:
         }
         self._tensors = {t.key: TensorCheck(t.key) for t in (*others, *unplaced) if _can_be_nan(t)}
         #: The arrays that could not be read in full, each with one of the errors.
-        self.failures: dict[Name, EmbedckptError] = {}
+        self.failures = Firsts[Name, EmbedckptError]()
         self.warnings: list[str] = []
 
     def read(self, source: Source, part: Part, ids: range, role: str = "window") -> Array | None:
@@ -83,7 +84,8 @@ class ValueScan:
     def visits(self) -> Iterator[Visit]:
         """One for each section, in their order, and then one for each other tensor."""
         for section in self._sections:
-            yield section.visit(self._tables[section.holding.table.name].add, self.read)
+            check = self._tables[section.holding.table.name]
+            yield section.visit(check.add, self.read, [check, self.failures])
         if self._whole:
             yield from (self.visit(self._whole, Part.of(tensor)) for tensor in self._others)
 
@@ -94,7 +96,8 @@ class ValueScan:
             if (window := self.read(source, part, ids)) is not None and part.name in self._tensors:
                 self._tensors[part.name].add(ids, window)
 
-        return Visit([(source, part)], work)
+        checks = [self._tensors[part.name]] if part.name in self._tensors else []
+        return Visit([(source, part)], work, [*checks, self.failures])
 
     def has_flaws(self, key: str) -> bool:
         """Whether the visits met a NaN, an infinity or a huge value in this tensor."""
@@ -113,7 +116,8 @@ class ValueScan:
         unsound = {*damaged, *self.failures}
         sound = self._tables.keys() - {table for table, _ in unsound}
         doubtful = [(s, self._tables[s.holding.table.name]) for s in self._sections if s.holding.table.name in sound]
-        run_visits((s.visit(check.look_again) for s, check in doubtful if check.needs_second_look), resources)
+        again = (s.visit(check.look_again, gatherers=[check]) for s, check in doubtful if check.needs_second_look)
+        run_visits(again, resources, LateDamage)
         for name, check in self._tables.items():
             if name in sound:
                 self._judge_blank_linears(check)

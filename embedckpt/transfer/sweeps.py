@@ -1,0 +1,166 @@
+"""Working through a plan's windows, on threads or on a cluster, for work that gathers what it finds in objects.
+
+On threads those objects are simply shared. On a cluster each worker has copies, and after every task the originals
+take over what the copies have gathered. So the code around a sweep is the same either way.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, Protocol, TypeAlias
+
+from embedckpt.common import interrupts
+from embedckpt.common.errors import StorageError
+from embedckpt.common.ranges import ceil_div
+from embedckpt.common.sizes import KIB, MIB
+from embedckpt.conventions import receipts
+from embedckpt.conventions.catalog import Part, Source, interleaving
+from embedckpt.conventions.checkpoint_source import CheckpointSource
+from embedckpt.transfer.cluster import run_on_cluster
+from embedckpt.transfer.plan import Plan
+from embedckpt.transfer.runner import Progress, for_each_window
+
+#: A plan is cut into about `_TASKS` tasks, as far as these sizes allow.
+SMALLEST_TASK = 32 * MIB
+LARGEST_TASK = 1024 * MIB
+_TASKS = 1024
+# However small, a window costs about as much as this many bytes.
+_WINDOW_COST = 256 * KIB
+# A chunk at the edge of a task is decoded by two workers, so a task spans several.
+_CHUNKS_PER_TASK = 4
+
+#: For each compressed tensor that some work reads, the fewest bytes of that work that are worth a task of their own.
+Packed: TypeAlias = Mapping[Hashable, float]
+#: Some windows of each of a few moves: the number of the move, and those of the windows.
+Task: TypeAlias = tuple[tuple[int, range], ...]
+
+
+class Gatherer(Protocol):
+    def hand_over(self) -> Any:
+        """A small receipt for what has been gathered since the last call."""
+
+    def take_over(self, receipt: Any, /) -> None:
+        """Count as gathered here what a copy handed over."""
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """What is done with each window of one move."""
+
+    work: Callable[[range], None]
+    #: All the objects that `work` changes.
+    gatherers: Sequence[Gatherer] = ()
+    packed: Packed = field(default_factory=dict)
+    #: Says no once the rest of the windows need not be sent out.
+    is_wanted: Callable[[], bool] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Checksums:
+    """Gathers the CRCs of what workers read, so that the source's `check` need not read it again."""
+
+    source: Source
+
+    def hand_over(self) -> receipts.SourceReceipt:
+        receipt = receipts.hand_over(self.source)
+        self.source.check()
+        return receipt
+
+    def take_over(self, receipt: receipts.SourceReceipt) -> None:
+        receipts.take_over(self.source, receipt)
+
+
+def packing(source: Source, part: Part) -> Packed:
+    if not isinstance(source, CheckpointSource) or not source.catalog.scratch_needed:
+        return {}
+    blueprint = source.blueprint
+    key = blueprint.tables[part.table].keys[part.name] if part.table else blueprint.saved_keys.get(part.name, part.name)
+    decoded_rows: Callable[[str], int] | None = getattr(source.reader, "decoded_rows", None)
+    if decoded_rows and not decoded_rows(key):
+        return {}
+    tensor = blueprint.tensors.get(key)
+    if decoded_rows is None or tensor is None or not tensor.shape or interleaving(source, part) > 1:
+        return {(id(source), key): math.inf}  # any window may need all of it
+    return {(id(source), key): _CHUNKS_PER_TASK * decoded_rows(key) * tensor.nbytes // max(tensor.shape[0], 1)}
+
+
+def sweep(
+    plan: Plan,
+    steps: Mapping[Part, Step],
+    scheduler: str | None,
+    progress: Progress | None,
+    shared: Sequence[Gatherer] = (),
+) -> None:
+    """Do each move's step. Any of them may change the `shared` gatherers."""
+    if scheduler is None or not plan.moves:
+        for_each_window(plan, lambda part, ids: steps[part].work(ids), progress)
+        return
+    work = _Work(plan, [steps[move.part] for move in plan.moves], shared)
+    total, done = plan.nbytes, 0
+
+    def count(task: Task) -> None:
+        nonlocal done
+        for number, windows in task:
+            size, length = plan.moves[number].part.nbytes, len(plan.moves[number])
+            done += size * windows.stop // length - size * windows.start // length
+        if progress:
+            progress(done, total)
+
+    def wanted_tasks() -> Iterator[Task]:
+        for task in cut(plan, [step.packed for step in work.steps]):
+            if any(is_wanted is None or is_wanted() for is_wanted in (work.steps[n].is_wanted for n, _ in task)):
+                yield task
+            else:
+                count(task)
+
+    def take(task: Task, handed: list[Any]) -> None:
+        for gatherer, receipt in zip([*work.gatherers(task), *shared], handed, strict=True):
+            gatherer.take_over(receipt)
+        count(task)
+
+    run_on_cluster(scheduler, work, wanted_tasks(), take)
+
+
+@dataclass(frozen=True, slots=True)
+class _Work:
+    plan: Plan
+    steps: Sequence[Step]
+    shared: Sequence[Gatherer]
+
+    def gatherers(self, task: Task) -> list[Gatherer]:
+        return list({id(each): each for number, _ in task for each in self.steps[number].gatherers}.values())
+
+    def __call__(self, task: Task) -> list[Any]:
+        gatherers = self.gatherers(task)
+        for gatherer in gatherers:
+            gatherer.hand_over()  # a copy starts with what its original had from an earlier sweep
+        for number, windows in task:
+            for ids in islice(self.plan.moves[number].windows(), windows.start, windows.stop):
+                if interrupts.is_interrupted():
+                    raise StorageError("the job was stopped")
+                self.steps[number].work(ids)
+        return [gatherer.hand_over() for gatherer in (*gatherers, *self.shared)]
+
+
+def cut(plan: Plan, packed: Sequence[Packed]) -> Iterator[Task]:
+    """Small moves share a task, and large ones are split. Moves that read one compressed tensor stay together."""
+    size = min(max(plan.nbytes // _TASKS, SMALLEST_TASK), LARGEST_TASK)
+    task, held, tensors = list[tuple[int, range]](), 0, set[Hashable]()
+    for number, move in enumerate(plan.moves):
+        cost = max(move.window_bytes, _WINDOW_COST)
+        most = (int(move.part.nbytes // least) for least in packed[number].values() if least)
+        shares = max(min([len(move) * cost // size, *most]), 1)
+        for first in range(0, len(move), each := ceil_div(len(move), shares) or 1):
+            windows = range(first, min(first + each, len(move)))
+            is_tied = not first and not tensors.isdisjoint(packed[number])
+            if task and not is_tied and held + len(windows) * cost > size:
+                yield tuple(task)
+                task, held, tensors = [], 0, set()
+            task.append((number, windows))
+            held += len(windows) * cost
+            tensors.update(packed[number])
+    if task:
+        yield tuple(task)

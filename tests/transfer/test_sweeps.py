@@ -1,0 +1,45 @@
+import math
+import random
+from itertools import islice
+
+import pytest
+
+from embedckpt.common.sizes import MIB
+from embedckpt.conventions.catalog import Part
+from embedckpt.transfer.plan import Move, Plan
+from embedckpt.transfer.sweeps import cut
+
+
+def plan_of(*sizes, window=16 * MIB):
+    return Plan(tuple(Move(Part(None, str(n), range(size), 1, "uint8"), window) for n, size in enumerate(sizes)), 1)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_tasks_have_every_window_once_and_in_order(seed):
+    rng = random.Random(seed)
+    plan = plan_of(*(rng.randrange(1, 2 ** rng.randrange(1, 33)) for _ in range(rng.randrange(1, 20))))
+    packed = [rng.choice([{}, {n // 3: math.inf}, {n // 3: 100 * MIB}]) for n in range(len(plan.moves))]
+    windows = [
+        (plan.moves[number].part, ids)
+        for task in cut(plan, packed)
+        for number, some in task
+        for ids in islice(plan.moves[number].windows(), some.start, some.stop)
+    ]
+    assert windows == list(plan.tasks())
+
+
+def test_ten_terabytes_are_ten_thousand_small_records():
+    tasks = list(cut(plan_of(*[20 * 1024 * MIB] * 500), [{}] * 500))
+    assert len(tasks) == 10_000
+    assert {len(task) for task in tasks} == {1}
+
+
+def test_small_arrays_share_tasks():
+    assert len(list(cut(plan_of(*[100] * 1280), [{}] * 1280))) == 10
+
+
+def test_a_compressed_tensor_is_not_spread_thinner_than_its_chunks():
+    plan = plan_of(*[1024 * MIB] * 4)
+    tasks = cut(plan, [{"stack": math.inf}, {"stack": math.inf}, {"other": math.inf}, {"chunked": 512 * MIB}])
+    whole = range(64)
+    assert list(tasks) == [((0, whole), (1, whole)), ((2, whole),), ((3, whole[:32]),), ((3, whole[32:]),)]

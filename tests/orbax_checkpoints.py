@@ -7,6 +7,7 @@ import numpy as np
 
 from embedckpt.common.dtypes import numpy_dtype
 from embedckpt.formats import orbax
+from embedckpt.formats.orbax.arrangement import arrange
 from embedckpt.storage.location import Location
 from embedckpt.storage.scratch import Scratch
 
@@ -45,7 +46,7 @@ def write_all(path, contents, values, overwrite=False):
         for tensor in contents.tensors:
             writer.write(tensor.key, 0, values[tensor.key])
         writer.publish()
-    return path / writer.location.name
+    return path / arrange(contents).step_name
 
 
 def bits(values):

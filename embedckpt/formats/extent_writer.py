@@ -3,30 +3,53 @@
 from __future__ import annotations
 
 import threading
-from typing import Protocol
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
 
 from embedckpt.common.buffers import borrow
 from embedckpt.common.checksums import Crc, PiecewiseCrc
 from embedckpt.common.dtypes import Array, as_bytes
-from embedckpt.formats.extents import Extent, Tiling, describe_box, gather_crc, small_blocks
-from embedckpt.storage.files import Bytes
+from embedckpt.formats.base import Box
+from embedckpt.formats.extents import Extent, Seen, Tiling, describe_box, small_blocks
+from embedckpt.storage.outlets import Outlet, PlannedFile
 
+NewExtent: TypeAlias = Extent[PlannedFile]
 
-class Writable(Protocol):
-    def write_at(self, offset: int, data: Bytes) -> None: ...
+_TILINGS_KEPT = 16
 
 
 class ExtentWriter:
-    """Writes windows of tensors in any order, and keeps each extent's CRC."""
+    """Writes windows of tensors in any order, and keeps each extent's CRC.
 
-    def __init__(self, crc: Crc | None) -> None:
-        self._crc = crc
+    `tile` says where a tensor goes. `seal` is called with the CRC of each extent that is complete.
+    """
+
+    def __init__(
+        self,
+        crc: Crc,
+        outlet: Outlet,
+        tile: Callable[[str], Tiling[PlannedFile]],
+        seal: Callable[[NewExtent, int], None] | None = None,
+    ) -> None:
+        self.outlet = outlet
+        self._crc, self._tile, self._seal = crc, tile, seal
         self._lock = threading.Lock()
-        self._unfinished: dict[Extent[Writable], PiecewiseCrc] = {}
-        self._finished: dict[Extent[Writable], int] = {}
+        self._tilings: dict[str, Tiling[PlannedFile]] = {}
+        self._unfinished: dict[tuple[str, Box], PiecewiseCrc] = {}
+        self._finished: dict[tuple[str, Box], int] = {}
+        self._unreported: defaultdict[tuple[str, Box], list[tuple[int, int, int]]] | None = None
 
-    def write(self, tiling: Tiling[Writable], start: int, values: Array) -> None:
-        for extent, first, view in tiling.pieces(start, values):
+    def tiling(self, key: str) -> Tiling[PlannedFile]:
+        with self._lock:
+            if key not in self._tilings:
+                if len(self._tilings) == _TILINGS_KEPT:
+                    del self._tilings[next(iter(self._tilings))]
+                self._tilings[key] = self._tile(key)
+            return self._tilings[key]
+
+    def write(self, key: str, start: int, values: Array) -> None:
+        for extent, first, view in self.tiling(key).pieces(start, values):
             position = first * values.itemsize
             if view.flags.c_contiguous:
                 self._write_piece(extent, position, view)
@@ -37,21 +60,70 @@ class ExtentWriter:
                 self._write_piece(extent, position, staged)
                 position += staged.nbytes
 
-    def _write_piece(self, extent: Extent[Writable], position: int, values: Array) -> None:
+    def _write_piece(self, extent: NewExtent, position: int, values: Array) -> None:
         data = as_bytes(values)
-        if self._crc:
-            value = self._crc.of(data)
-            with self._lock:
-                whole = gather_crc(self._unfinished, self._crc, extent, range(position, position + data.size), value)
-                if whole is not None:
-                    self._finished[extent] = whole
+        piece = position, data.size, self._crc.of(data)
         extent.file.write_at(extent.offset + position, data)
+        with self._lock:
+            whole = self._count(extent, piece)
+            if self._unreported is not None:
+                self._unreported[extent.key, extent.box].append(piece)
+        if whole is not None and self._seal:
+            self._seal(extent, whole)
 
-    def checksum(self, extent: Extent[Writable]) -> int:
-        """The CRC of an extent that has been written in full, after its `seed`."""
-        value = self._finished.get(extent)
-        if not extent.size:
-            return extent.seed
-        if value is None or self._crc is None:
+    def _count(self, extent: NewExtent, piece: tuple[int, int, int]) -> int | None:
+        """The extent's CRC, if that was its last piece."""
+        name = extent.key, extent.box
+        seen = self._unfinished.pop(name, None) or PiecewiseCrc(self._crc, extent.size)
+        seen.add(*piece)
+        if seen.value is None:
+            self._unfinished[name] = seen
+        else:
+            self._finished[name] = seen.value
+        return seen.value
+
+    def checksum(self, extent: NewExtent) -> int:
+        """The CRC of an extent that has been written in full."""
+        value = self._finished.get((extent.key, extent.box)) if extent.size else 0
+        if value is None:
             raise ValueError(f"{extent.key} {describe_box(extent.box)} was not written in full")
-        return self._crc.join(extent.seed, value, extent.size) if extent.seed else value
+        return value
+
+    def keep_receipts(self) -> None:
+        """From now on, note what `hand_over` needs."""
+        self._unreported = defaultdict(list)
+
+    def hand_over(self, *, durably: bool) -> tuple[Seen, ...]:
+        """All that was written since the last call. Call while nothing is being written."""
+        assert self._unreported is not None
+        written, self._unreported, receipt = self._unreported, defaultdict(list), []
+        for (key, box), pieces in written.items():
+            joined = PiecewiseCrc(self._crc, 0)
+            for piece in pieces:
+                joined.add(*piece)
+            receipt.append(Seen(key, box, joined.pieces()))
+        if durably:
+            self.outlet.flush({self._extent(seen).file.location for seen in receipt})
+        return tuple(receipt)
+
+    def _extent(self, seen: Seen) -> NewExtent:
+        return self.tiling(seen.key).extent_at(seen.box)
+
+    def holds(self, receipt: Iterable[Seen]) -> bool:
+        """Whether what an earlier run handed over is still there."""
+        for seen in receipt:
+            extent = self._extent(seen)
+            spans = ((range(extent.offset + at, extent.offset + at + size), crc) for at, size, crc in seen.pieces)
+            if not all(self.outlet.holds(extent.file, span, self._crc, value) for span, value in spans):
+                return False
+        return True
+
+    def take_over(self, receipt: Iterable[Seen]) -> None:
+        """Count as written what a copy, or an earlier run, handed over."""
+        for seen in receipt:
+            extent = self._extent(seen)
+            for piece in seen.pieces:
+                whole = self._count(extent, piece)
+                # An object is sealed before it is sent. A file's seal may have been lost, or never written.
+                if whole is not None and self._seal and not extent.file.location.is_remote:
+                    self._seal(extent, whole)

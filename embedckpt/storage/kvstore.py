@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeVar
 
 from embedckpt.common.errors import (
     ConflictError,
     DamagedDataError,
-    EmbedckptError,
     StorageError,
 )
-from embedckpt.storage.files import Bytes, InputFile, Readable
+from embedckpt.common.sizes import MIB
+from embedckpt.storage.concurrent import concurrently
+from embedckpt.storage.files import Bytes, InputFile, Readable, is_remote, pin_below
+from embedckpt.storage.gather import read_ranges
 from embedckpt.storage.location import Location
 
 OCDBT_MANIFEST = "manifest.ocdbt"
 
-_SYSTEM_FAILURES = ("PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "UNAVAILABLE")
+#: The largest value that is fetched whole from a bucket, and the most bytes of such values in one go.
+LARGEST_HELD = 4 * MIB
+GROUP_SIZE = 12 * MIB
+
+T = TypeVar("T")
+R = TypeVar("R")
+V = TypeVar("V", bound=Readable | None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,18 +68,55 @@ def read_range(value: Readable, offset: int, size: int) -> bytes:
     return bytes(data)
 
 
-def read_ranges(sections: Sequence[Readable]) -> Iterator[bytes]:
-    return (read_range(section, 0, section.size) for section in sections)
+def read_each(values: Sequence[Readable]) -> list[bytes]:
+    """Each value whole. From a bucket they are fetched at once."""
+    buffers = [bytearray(value.size) for value in values]
+    read_ranges((value, 0, buffer) for value, buffer in zip(values, buffers, strict=True))
+    return list(map(bytes, buffers))
+
+
+def held(values: Sequence[V]) -> Iterator[V | Held]:
+    """The values, with those that are in a bucket fetched into memory a group at a time, unless they are large."""
+    start = 0
+    while start < len(values):
+        stop, size = start, 0
+        while stop < len(values) and (stop == start or size + _held_size(values[stop]) <= GROUP_SIZE):
+            stop, size = stop + 1, size + _held_size(values[stop])
+        group, start = values[start:stop], stop
+        try:
+            fetched = iter(read_each([value for value in group if value and _held_size(value)]))
+        except DamagedDataError:  # whoever reads the value at fault meets this again
+            yield from group
+        else:
+            yield from (Held(str(value), next(fetched)) if _held_size(value) else value for value in group)
+
+
+def _held_size(value: Readable | None) -> int:
+    return value.size if value and value.size <= LARGEST_HELD and is_remote(value) else 0
+
+
+def for_each(place: Location, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Work that waits for a place's storage: all at once if that is a bucket, or else in turn."""
+    return concurrently(work, items) if place.is_remote else list(map(work, items))
 
 
 def pin_files(folder: Location) -> dict[str, InputFile]:
-    """Every file below a folder, as it is now, by relative path. Its own entries may be links to folders."""
-    files = {}
+    """`pin_below`, with one system call for each local file: a tree of chunks may have hundreds of thousands."""
+    if folder.is_remote:
+        return pin_below(folder)
+    files: dict[str, InputFile] = {}
+
+    def add(path: str, prefix: str) -> None:
+        with os.scandir(path) as scan:
+            entries = sorted(scan, key=attrgetter("name"))
+        for entry in entries:
+            if entry.is_file():
+                files[prefix + entry.name] = InputFile(Location(entry.path) if prefix else folder / entry.name)
+            elif entry.is_dir(follow_symlinks=not prefix):
+                add(entry.path if prefix else (folder / entry.name).path, f"{prefix}{entry.name}/")
+
     try:
-        for name in folder.names():
-            child = folder / name
-            for path in [name] if child.is_file() else [f"{name}/{below}" for below in child.walk()]:
-                files[path] = InputFile(folder / path)
+        add(folder.path, "")
     except FileNotFoundError as error:
         raise ConflictError(
             "the folder changed while it was being read",
@@ -90,21 +137,13 @@ def move_into_ocdbt(folder: Location, files: Iterable[tuple[str, Location]]) -> 
     try:
         database = ts.KvStore.open(ocdbt_spec(folder)).result()
         for key, location in files:
-            with open(location.path, "rb") as file:
-                database.write(key, file.read()).result()
+            file = InputFile(location)
+            database.write(key, file.read(0, file.size)).result()
             location.remove()
     except ValueError as error:
-        raise StorageError("the OCDBT database cannot be written", file=folder, found=_gist(error)) from error
+        raise StorageError("the OCDBT database cannot be written", file=folder, found=gist(error)) from error
 
 
-def tensorstore_failure(error: ValueError, message: str, file: object, tensor: str | None = None) -> EmbedckptError:
-    """Our error for one that tensorstore raised while reading."""
-    if str(error).startswith(_SYSTEM_FAILURES):
-        return StorageError(message, file=file, tensor=tensor, found=_gist(error))
-    remedy = "copy the whole checkpoint again, or use another step"
-    return DamagedDataError(message, file=file, tensor=tensor, found=_gist(error), remedy=remedy)
-
-
-def _gist(error: ValueError) -> str:
+def gist(error: ValueError) -> str:
     """tensorstore's message without the source locations and specs that follow it."""
     return str(error).split(" [source locations=")[0].split(" [tensorstore_spec=")[0][:400]

@@ -32,6 +32,9 @@ class Outlet(Protocol):
     def flush(self, files: Iterable[Location]) -> None:
         """Make these files, which have been written in full, durable and visible to other machines."""
 
+    def stop(self) -> None:
+        """Give up what is under way. Nothing is written after this returns."""
+
 
 @dataclass(frozen=True, slots=True)
 class PlannedFile:
@@ -78,6 +81,9 @@ class FolderOutlet:
     def flush(self, files: Iterable[Location]) -> None:
         for file in files:
             sync(file)
+
+    def stop(self) -> None:
+        """Every write is over when its call returns."""
 
 
 def write_into(location: Location, offset: int, data: Bytes) -> None:

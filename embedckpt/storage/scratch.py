@@ -42,6 +42,12 @@ class ScratchFile:
         if not read_fully(self._file.fileno(), offset, out):
             raise StorageError("a scratch file is cut short", file=self._folder, remedy=_REMEDY)
 
+    def read(self, offset: int, size: int) -> bytes:
+        data = os.pread(self._file.fileno(), size, offset)
+        if len(data) < size:
+            raise StorageError("a scratch file is cut short", file=self._folder, remedy=_REMEDY)
+        return data
+
     def close(self) -> None:
         self._file.close()
 

@@ -171,7 +171,7 @@ def test_a_kill_at_any_step_leaves_the_old_or_the_new_and_a_rerun_clears_up(tmp_
         return step
 
     with monkeypatch.context() as patch:
-        for name in ("replace", "unlink"):
+        for name in ("pwrite", "replace", "unlink"):
             patch.setattr(os, name, after_snapshot(getattr(os, name)))
         write(output, NEW, overwrite, step=5, annotation="new")
     states = [state_of(home / "out") for home in remains]

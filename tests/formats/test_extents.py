@@ -58,10 +58,11 @@ def test_any_windows_of_any_blocks_are_read_once_and_written(step, monkeypatch):
         rng, values, tensor, boxes = random_case(seed)
         sources = [stored(values, box) for box in boxes]
         targets = [Extent("t", box, Memory(bytes(1 + 4 * box_size(box))), 1, 4 * box_size(box)) for box in boxes]
-        reader, writer, out = ExtentReader(CRC32C), ExtentWriter(CRC32C), np.empty(values.size, np.int32)
+        writer = ExtentWriter(CRC32C, None, {"t": Tiling(tensor, targets)}.get)
+        reader, out = ExtentReader(CRC32C), np.empty(values.size, np.int32)
         for start, stop in random_windows(rng, values.size):
             reader.read(Tiling(tensor, sources), start, out[start:stop])
-            writer.write(Tiling(tensor, targets), start, out[start:stop])
+            writer.write("t", start, out[start:stop])
         reader.check()
         assert np.array_equal(out, values.ravel())
         for source, target in zip(sources, targets, strict=True):
@@ -94,8 +95,9 @@ def test_a_window_outside_its_tensor_is_refused(start):
 
 
 def test_a_block_written_in_part_has_no_checksum():
-    shape, writer = (2, 3), ExtentWriter(CRC32C)
+    shape = (2, 3)
     extent = Extent("t", ((0, 2), (0, 3)), Memory(bytes(6)), 0, math.prod(shape))
-    writer.write(Tiling(Tensor("t", "uint8", shape), [extent]), 1, np.ones(5, np.uint8))
+    writer = ExtentWriter(CRC32C, None, lambda key: Tiling(Tensor(key, "uint8", shape), [extent]))
+    writer.write("t", 1, np.ones(5, np.uint8))
     with pytest.raises(ValueError, match="not written in full"):
         writer.checksum(extent)

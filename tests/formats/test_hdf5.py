@@ -1,5 +1,4 @@
 import errno
-import io
 import json
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from embedckpt.formats import hdf5, npz
 from embedckpt.formats.base import Tensor
 from embedckpt.formats.hdf5 import decoding
 from embedckpt.formats.strings import encode_strings
-from embedckpt.storage.files import InputFile, OutputFile
+from embedckpt.storage.files import InputFile
 from tests.formats.single_files import at, bits, opened, read, save, survivors
 from tests.paths import ROOT, TENSORFLOW
 
@@ -225,11 +224,10 @@ def test_a_changed_source_is_a_conflict_inside_h5py_too(path):
 
 
 def test_a_full_disk_is_an_oserror(path, monkeypatch):
-    class Full(io.BytesIO):
-        def write(self, data):
-            raise OSError(errno.ENOSPC, "No space left on device")
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(OutputFile, "stream", lambda _: Full())
+    monkeypatch.setattr("os.pwrite", full)
     with pytest.raises(OSError, match="No space"):
         save(hdf5, path, {"a": TABLE})
     assert not list(path.parent.iterdir())

@@ -200,12 +200,13 @@ def test_a_changed_source_is_a_conflict(path, method):
 
 def test_members_past_4_gib(path):
     size = 5 << 30  # a hole in the file
-    places = writer._lay_out(
-        file := OutputFile(at(path)), [Tensor("big", "uint8", (size,)), Tensor("a", "uint8", (2,))]
-    )
+    file, places = OutputFile(at(path)), writer._lay_out([Tensor("big", "uint8", (size,)), Tensor("a", "uint8", (2,))])
     file.write_at(places.offsets["big"] + size - 2, b"yz")
     file.write_at(places.offsets["a"], b"ab")
-    places.finish({"big": 0, "a": CRC32.of(b"ab")})
+    crcs = {"big": 0, "a": CRC32.of(b"ab")}
+    for frame in (*(places.seal(*item) for item in crcs.items()), places.finish(crcs)):
+        file.write_at(*frame)
+    assert path.stat().st_size == places.size
     assert np.load(path)["a"].tobytes() == b"ab"
     out = np.empty(2, np.uint8)
     with opened(npz, path) as reader:

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from embedckpt.common.dtypes import ENCODED, numpy_dtype
 from embedckpt.common.errors import RequestError, quoted
 from embedckpt.common.sizes import MIB
 from embedckpt.formats.base import MAX_RANK, Box, Contents, Tensor
+from embedckpt.formats.boxes import partition_slices
 from embedckpt.formats.bundle.index import SLICE_SIZES, full_box, key_bytes
 from embedckpt.formats.bundle.schema import DTYPE_NUMBERS
 from embedckpt.formats.bundle.slices import describe_gaps, find_gaps
-from embedckpt.formats.bundle.stored import Block, Stored
+from embedckpt.formats.bundle.stored import Block
 from embedckpt.formats.extents import box_size
+from embedckpt.formats.output import Packed
+from embedckpt.storage.uploads import requests_to_send
 
 #: A data file grows past this only to hold one block, or to keep the files few.
 DATA_FILE_SIZE = 128 * MIB
 
 _MOST_FULL_FILES = 4096
+_SMALL = 4  # a tensor is small if so many of its size fit in a data file
 _MAX_PREFIX_SIZE = 200  # leaves room for the suffixes in a file name of 255 bytes
 
 # TensorFlow can put a tensor together from slices only if it has one of these types.
@@ -62,20 +67,70 @@ def choose_prefix(contents: Contents) -> str:
     return "ckpt" if contents.step is None or contents.step < 0 else f"ckpt-{contents.step}"
 
 
-def arrange(tensors: Sequence[Tensor], output: object) -> tuple[list[Stored], list[int]]:
-    """Each tensor's blocks, their CRCs still unknown, and the size of each data file."""
+@dataclass(frozen=True, slots=True)
+class Placed:
+    tensor: Tensor
+    #: The data file and the offset of its first block.
+    shard: int
+    offset: int
+    #: For a tensor with files of its own, the blocks in each.
+    per_file: int | None = None
+
+    def blocks(self) -> list[Block]:
+        """Their CRCs are still unknown."""
+        blocks, shard, offset = list[Block](), self.shard, self.offset
+        for box, size in zip(*_pieces(self.tensor), strict=True):
+            if self.per_file and blocks and not len(blocks) % self.per_file:
+                shard, offset = shard + 1, 0
+            blocks.append(Block(box, shard, offset, size, 0))
+            offset += size
+        return blocks
+
+
+@dataclass(frozen=True, slots=True)
+class Arrangement:
+    placed: Mapping[str, Placed]
+    #: Of each data file.
+    sizes: Sequence[int]
+    #: For a matrix whose files are whole rows, the rows at which they begin.
+    cuts: Mapping[str, Sequence[int]]
+
+    def packing(self) -> list[Packed]:
+        sharing: dict[int, list[str]] = {}
+        for key, placed in self.placed.items():
+            sharing.setdefault(placed.shard, []).append(key)
+        ends = [*sorted(sharing)[1:], len(self.sizes)]
+        return [
+            Packed(tuple(keys), sum(map(requests_to_send, self.sizes[shard:end])), self.cuts.get(keys[0], ()))
+            for (shard, keys), end in zip(sorted(sharing.items()), ends, strict=False)
+        ]
+
+
+def arrange(tensors: Sequence[Tensor], output: object) -> Arrangement:
+    """Small tensors share data files. A large one has its own, so that it can be written apart from the rest."""
     _refuse_unfit(tensors, output)
     limit = max(DATA_FILE_SIZE, sum(tensor.nbytes for tensor in tensors) // _MOST_FULL_FILES)
-    arranged, sizes = [], [0]
+    placed, cuts, sizes, shared = {}, {}, list[int](), None
     for tensor in sorted(tensors, key=lambda tensor: key_bytes(tensor.key)):
-        blocks = []
-        for box, size in _pieces(tensor, output):
-            if size and sizes[-1] and sizes[-1] + size > limit:
+        if tensor.nbytes < limit // _SMALL:
+            if shared is None or sizes[shared] + tensor.nbytes > limit:
+                shared = len(sizes)
                 sizes.append(0)
-            blocks.append(Block(box, len(sizes) - 1, sizes[-1], size, 0))
-            sizes[-1] += size
-        arranged.append(Stored(tensor, blocks))
-    return arranged, sizes
+            placed[tensor.key] = Placed(tensor, shared, sizes[shared])
+            sizes[shared] += tensor.nbytes
+            continue
+        boxes, lengths = _pieces(tensor)
+        per_file = 1 << max(limit // max(lengths), 1).bit_length() - 1  # a power of two, as shard counts mostly are
+        placed[tensor.key] = Placed(tensor, len(sizes), 0, per_file)
+        sizes += (sum(lengths[first : first + per_file]) for first in range(0, len(lengths), per_file))
+        if tensor.encoded_size is None and _are_partitions(tensor):
+            cuts[tensor.key] = [box[0][0] for box in boxes[::per_file]]
+    return Arrangement(placed, sizes or [0], cuts)
+
+
+def _are_partitions(tensor: Tensor) -> bool:
+    """Whether its slices are the even ones that TensorFlow makes, which need no checking."""
+    return len(tensor.shape) == 2 and tensor.slices == partition_slices(*tensor.shape, len(tensor.slices))
 
 
 def _refuse_unfit(tensors: Sequence[Tensor], output: object) -> None:
@@ -88,24 +143,25 @@ def _refuse_unfit(tensors: Sequence[Tensor], output: object) -> None:
                 tensor=tensor.key,
                 remedy="leave it out with --tables-only, or write another format",
             )
+        if tensor.slices and not _are_partitions(tensor) and (gaps := find_gaps(tensor.shape, tensor.slices)):
+            message = f"{describe_gaps(tensor, gaps)}: its slices do not cover it"
+            raise RequestError(message, file=output, tensor=tensor.key, remedy="use a source that has all its slices")
 
 
-def _pieces(tensor: Tensor, output: object) -> list[tuple[Box, int]]:
-    """The box and the bytes of each block of a tensor."""
-    whole = [(full_box(tensor.shape), tensor.nbytes)]
-    if not tensor.slices:
-        return whole
-    if gaps := find_gaps(tensor.shape, tensor.slices):
-        message = f"{describe_gaps(tensor, gaps)}: its slices do not cover it"
-        raise RequestError(message, file=output, tensor=tensor.key, remedy="use a source that has all its slices")
-    boxes = sorted(tensor.slices)
-    if tensor.dtype in ENCODED:
+def _pieces(tensor: Tensor) -> tuple[Sequence[Box], Sequence[int]]:
+    """The box, and the bytes, of each block of a tensor."""
+    whole = [full_box(tensor.shape)], [tensor.nbytes]
+    if tensor.slices and tensor.dtype in ENCODED:
         sizes = tensor.details.get(SLICE_SIZES)
         known = isinstance(sizes, list | tuple) and all(type(size) is int and size > 0 for size in sizes)
-        if known and sizes and len(sizes) == len(boxes) and sum(sizes) == tensor.nbytes:
-            return list(zip(boxes, sizes, strict=True))
+        if known and sizes and len(sizes) == len(tensor.slices) and sum(sizes) == tensor.nbytes:
+            return sorted(tensor.slices), sizes
         return whole
-    if tensor.dtype not in _REASSEMBLED:
+    if not tensor.slices or not tensor.size or tensor.dtype not in _REASSEMBLED:
         return whole
-    itemsize = numpy_dtype(tensor.dtype).itemsize
-    return [(box, box_size(box) * itemsize) for box in boxes if box_size(box)] or whole
+    if _are_partitions(tensor):
+        (rows, _), count = tensor.shape, len(tensor.slices)
+        row, (short, longer) = tensor.nbytes // rows, divmod(rows, count)
+        return tensor.slices, [(short + 1) * row] * longer + [short * row] * (count - longer)
+    boxes, itemsize = sorted(filter(box_size, tensor.slices)), numpy_dtype(tensor.dtype).itemsize
+    return boxes, [box_size(box) * itemsize for box in boxes]

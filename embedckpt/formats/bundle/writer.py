@@ -1,164 +1,211 @@
-"""Writing one checkpoint."""
+"""Writing one checkpoint: its data files as the values come, and the rest at the end."""
 
 from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from embedckpt.common.checksums import CRC32C
 from embedckpt.common.dtypes import Array
-from embedckpt.common.errors import ConflictError, RequestError, listed
+from embedckpt.common.errors import RequestError, listed
 from embedckpt.common.sizes import format_size
 from embedckpt.formats.base import MAX_HEADER_SIZE, Contents
 from embedckpt.formats.bundle import installing
-from embedckpt.formats.bundle.arrangement import arrange, choose_prefix
+from embedckpt.formats.bundle.arrangement import Arrangement, arrange, choose_prefix
 from embedckpt.formats.bundle.framing import encoded_crc, flat_boxes
 from embedckpt.formats.bundle.index import build_index
 from embedckpt.formats.bundle.prefix import Prefix
 from embedckpt.formats.bundle.side_file import encode_annotation
 from embedckpt.formats.bundle.state import STATE_NAME, state_with
 from embedckpt.formats.bundle.stored import Stored
-from embedckpt.formats.extent_writer import ExtentWriter, Writable
+from embedckpt.formats.extent_writer import ExtentWriter
 from embedckpt.formats.extents import Extent, Tiling
+from embedckpt.formats.output import PLAINLY, Manner, OutputWriter, Packed
 from embedckpt.storage import publish
-from embedckpt.storage.files import InputFile, OutputFile, write_file
+from embedckpt.storage.bucket_site import BucketSite, occupants
+from embedckpt.storage.buckets import objects
+from embedckpt.storage.files import InputFile, write_file
 from embedckpt.storage.location import Location
-from embedckpt.storage.staging import Staging, is_staging, sweep_staging
+from embedckpt.storage.outlets import FolderOutlet, Outlet, PlannedFile
+from embedckpt.storage.staging import Staging
 
 
 @contextmanager
-def open_writer(output: Location, contents: Contents, overwrite: bool) -> Iterator[BundleWriter]:
+def open_writer(
+    output: Location, contents: Contents, overwrite: bool, manner: Manner = PLAINLY
+) -> Iterator[OutputWriter]:
     """A writer of the folder `output`. With `overwrite`, one prefix in it and its `checkpoint` file are replaced."""
-    arranged, sizes = arrange(contents.tensors, output)
-    name = choose_prefix(contents)
+    arranged, target = arrange(contents.tensors, output), Prefix(output, choose_prefix(contents))
+    _refuse_file(output)
+    if output.is_remote:
+        with BucketSite(output, manner.scratch, manner.attempt) as site:
+            yield _BucketWriter(site, target, overwrite, arranged, contents.annotation)
+        return
     if output.is_folder():
         with publish.sole_publisher(output):
-            sweep_staging(output)
             installing.settle(output)
-            _refuse_occupied(Prefix(output, name), overwrite)
-    else:
-        _refuse_file(output)
-    with Staging(output) as staging:
-        staged = Prefix(staging.folder / "output", name)
-        staged.folder.make_folder()
-        yield BundleWriter(staged, output, overwrite, arranged, sizes, contents.annotation)
+            _refuse_occupied(target, overwrite)
+    with Staging(output, attempt=manner.attempt) as staging:
+        yield _FolderWriter(staging, target, overwrite, arranged, contents.annotation)
 
 
 def check_output(output: Location, contents: Contents, overwrite: bool) -> None:
-    arrange(contents.tensors, output)
     _refuse_file(output)
     _refuse_occupied(Prefix(output, choose_prefix(contents)), overwrite)
 
 
+def pack(output: Location, contents: Contents, manner: Manner = PLAINLY) -> list[Packed]:
+    return arrange(contents.tensors, output).packing()
+
+
 def _refuse_file(output: Location) -> None:
-    if output.exists() and not output.is_folder():
+    if output.is_file() if output.is_remote else output.exists() and not output.is_folder():
         raise RequestError(
             "the output is a file, and a TensorFlow checkpoint is a folder", file=output, remedy="choose another output"
         )
 
 
-def _occupants(folder: Location) -> list[str]:
-    return [name for name in folder.names() if not is_staging(name)]
-
-
-def _refuse_occupied(target: Prefix, overwrite: bool) -> None:
-    if not overwrite and (names := _occupants(target.folder)):
+def _refuse_occupied(target: Prefix, overwrite: bool) -> list[str]:
+    """Returns the names that are in the folder."""
+    names = occupants(target.folder)
+    if names and not overwrite:
         raise RequestError(
             "the output exists, and is not empty",
             file=target.folder,
             found=listed(names),
             remedy="choose another output, or pass --overwrite",
         )
-    for location in (*target.parts(), target.folder / STATE_NAME):
+    for location in () if target.folder.is_remote else (*target.parts(), target.folder / STATE_NAME):
         if location.is_folder():
             raise RequestError(
                 "a folder is where a file of the checkpoint must go", file=location, remedy="choose another output"
             )
+    return names
 
 
-class BundleWriter:
+def _tile(arranged: Arrangement, outlet: Outlet, prefix: Prefix, shards: int, key: str) -> Tiling[PlannedFile]:
+    tensor, blocks = arranged.placed[key].tensor, arranged.placed[key].blocks()
+    files = {n: PlannedFile(outlet, prefix.data(n, shards), arranged.sizes[n]) for n in {b.shard for b in blocks}}
+    boxes = zip(blocks, flat_boxes(tensor, blocks), strict=True)
+    return Tiling(tensor, [Extent(key, box, files[block.shard], block.offset, block.size) for block, box in boxes])
+
+
+class _Bundle:
+    """The data files go under `prefix`, named for a count of `shards`."""
+
     def __init__(
-        self,
-        staged: Prefix,
-        output: Location,
-        overwrite: bool,
-        arranged: list[Stored],
-        sizes: list[int],
-        annotation: str | None,
+        self, outlet: Outlet, prefix: Prefix, shards: int, arranged: Arrangement, annotation: str | None
     ) -> None:
-        self._staged = staged
-        self._output = output
-        self._overwrite = overwrite
-        self._arranged = arranged
-        self._annotation = annotation
-        # Their real names hold their count, which is settled when they are published.
-        self._files = [OutputFile(staged.folder.parent / str(shard), size) for shard, size in enumerate(sizes)]
-        self._tilings = {stored.tensor.key: self._tile(stored) for stored in arranged}
-        self._extents = ExtentWriter(CRC32C)
-
-    def _tile(self, stored: Stored) -> Tiling[Writable]:
-        tensor, blocks = stored.tensor, stored.blocks
-        extents: list[Extent[Writable]] = [
-            Extent(tensor.key, box, self._files[block.shard], block.offset, block.size)
-            for block, box in zip(blocks, flat_boxes(tensor, blocks), strict=True)
-        ]
-        return Tiling(tensor, extents)
+        self.values = ExtentWriter(CRC32C, outlet, partial(_tile, arranged, outlet, prefix, shards))
+        self._prefix, self._shards, self._arranged, self._annotation = prefix, shards, arranged, annotation
 
     def write(self, key: str, start: int, values: Array) -> None:
-        self._extents.write(self._tilings[key], start, values)
+        self.values.write(key, start, values)
+
+    def _with_checksums(self, key: str) -> Stored:
+        tensor, blocks = self._arranged.placed[key].tensor, self._arranged.placed[key].blocks()
+        crcs = [self.values.checksum(extent) for extent in self.values.tiling(key).extents]
+        if tensor.encoded_size:
+            crcs = [encoded_crc(tensor, b, InputFile(self._prefix.data(b.shard, self._shards))) for b in blocks]
+        if not crcs:
+            return Stored(tensor, blocks)
+        return Stored(tensor, [block._replace(crc=crc) for block, crc in zip(blocks, crcs, strict=True)])
+
+    def _tensors(self) -> list[Stored]:
+        return list(map(self._with_checksums, self._arranged.placed))
+
+    def _last_files(self, tensors: list[Stored], shards: int, output: Location) -> dict[Location, bytes]:
+        """The index, then the side file and the data files that are empty."""
+        index, prefix, sizes = build_index(shards, tensors), self._prefix, self._arranged.sizes
+        digest, files = hashlib.sha256(index).hexdigest(), {prefix.index: index}
+        if self._annotation is not None:
+            files[prefix.side_file(digest)] = encode_annotation(self._annotation, digest)
+        for location, data in files.items():
+            if len(data) > MAX_HEADER_SIZE:
+                raise RequestError(
+                    f"{location.name} would be too large to read back",
+                    file=output,
+                    expected=f"at most {format_size(MAX_HEADER_SIZE)}",
+                    found=format_size(len(data)),
+                    remedy="write fewer tensors, or fewer shards",
+                )
+        return files | {prefix.data(n, shards): b"" for n in range(shards) if n == len(sizes) or not sizes[n]}
+
+
+def _shards_beside(old: Prefix, arranged: Arrangement) -> int:
+    """One more data file, an empty one, keeps the new names apart from those of the checkpoint that is there."""
+    old_shards, _ = installing.current(old) or (0, "")
+    return len(arranged.sizes) + (old_shards == len(arranged.sizes))
+
+
+class _FolderWriter(_Bundle):
+    def __init__(
+        self, staging: Staging, target: Prefix, overwrite: bool, arranged: Arrangement, annotation: str | None
+    ) -> None:
+        staged = Prefix(staging.folder / "output", target.name)
+        staged.folder.make_folder()
+        super().__init__(FolderOutlet(staged.folder), staged, _shards_beside(target, arranged), arranged, annotation)
+        self.journal = staging.journal
+        self._target, self._overwrite = target, overwrite
 
     def publish(self) -> None:
-        tensors = [self._with_checksums(stored) for stored in self._arranged]
-        if not self._output.is_folder():
-            self._finish(tensors, len(self._files))
-            publish.publish(self._staged.folder, self._output, overwrite=False)
+        tensors, output = self._tensors(), self._target.folder
+        if not output.is_folder():
+            self._finish(tensors)
+            publish.publish(self._prefix.folder, output, overwrite=False)
             return
-        with publish.sole_publisher(self._output):
-            installing.settle(self._output)
-            if not self._overwrite and _occupants(self._output):
-                raise ConflictError(
-                    "another process wrote this output first",
-                    file=self._output,
-                    remedy="choose another output, or pass --overwrite",
-                )
-            old_shards, _ = installing.current(Prefix(self._output, self._staged.name)) or (0, "")
-            # One more data file, an empty one, keeps the new names apart from the old.
-            digest = self._finish(tensors, len(self._files) + (old_shards == len(self._files)))
-            installing.install(self._staged, self._output, digest)
+        with publish.sole_publisher(output):
+            installing.settle(output)
+            if not self._overwrite and occupants(output):
+                raise publish.written_first(output)
+            installing.install(self._prefix, output, self._finish(tensors))
 
-    def _with_checksums(self, stored: Stored) -> Stored:
-        tensor = stored.tensor
-        crcs = [self._extents.checksum(extent) for extent in self._tilings[tensor.key].extents]
-        if tensor.encoded_size is not None:
-            crcs = [encoded_crc(tensor, block, InputFile(self._files[block.shard].location)) for block in stored.blocks]
-        if not crcs:
-            return stored
-        return Stored(tensor, [block._replace(crc=crc) for block, crc in zip(stored.blocks, crcs, strict=True)])
-
-    def _finish(self, tensors: list[Stored], shards: int) -> str:
+    def _finish(self, tensors: list[Stored]) -> str:
         """Complete the staged folder and make it durable. Returns the digest of its index."""
-        staged = self._staged
-        index = build_index(shards, tensors)
-        digest = hashlib.sha256(index).hexdigest()
-        self._write_metadata(staged.index, index)
-        if self._annotation is not None:
-            self._write_metadata(staged.side_file(digest), encode_annotation(self._annotation, digest))
-        write_file(staged.folder / STATE_NAME, state_with(self._output, staged.name))
-        for shard, file in enumerate(self._files):
-            publish.move(file.location, staged.data(shard, shards))
-        for shard in range(len(self._files), shards):
-            write_file(staged.data(shard, shards), b"")
+        staged, shards = self._prefix, _shards_beside(self._target, self._arranged)
+        files = self._last_files(tensors, shards, self._target.folder)
+        files[staged.folder / STATE_NAME] = state_with(self._target.folder, staged.name)
+        data = {staged.data(n, self._shards): n for n, size in enumerate(self._arranged.sizes) if size}
+        for name in staged.folder.names():
+            if staged.folder / name not in data:  # a run that was killed may have come this far
+                (staged.folder / name).remove()
+        for location, number in data.items() if shards != self._shards else ():
+            publish.move(location, staged.data(number, shards))
+        for location, contents in files.items():
+            write_file(location, contents)
         publish.sync_tree(staged.folder)
-        return digest
+        return hashlib.sha256(files[staged.index]).hexdigest()
 
-    def _write_metadata(self, location: Location, data: bytes) -> None:
-        if len(data) > MAX_HEADER_SIZE:
-            raise RequestError(
-                f"{location.name} would be too large to read back",
-                file=self._output,
-                expected=f"at most {format_size(MAX_HEADER_SIZE)}",
-                found=format_size(len(data)),
-                remedy="write fewer tensors, or fewer shards",
-            )
-        write_file(location, data)
+
+class _BucketWriter(_Bundle):
+    """The steps are those of `installing`, and the data files are written in place."""
+
+    def __init__(
+        self, site: BucketSite, target: Prefix, overwrite: bool, arranged: Arrangement, annotation: str | None
+    ) -> None:
+        names = _refuse_occupied(target, overwrite)
+        is_replacing = target.index.name in names
+        shards = _shards_beside(target, arranged) if is_replacing else len(arranged.sizes)
+        self._is_first = not any(name == STATE_NAME or name.endswith(".index") for name in names)
+        owned = [target.data(number, shards).name for number in range(shards)]
+        old = {part.name for part in target.parts()} - {*owned, target.index.name} if is_replacing else set()
+        obsolete = {e.name: e.version for e in objects.entries(target.folder) if e.name in old} if old else {}
+        owned += [STATE_NAME] * self._is_first + [f"{target.name}.embedckpt-*"] * (not is_replacing)
+        site.begin(target.index.name, owned, obsolete, target.folder)
+        super().__init__(site.outlet, target, shards, arranged, annotation)
+        self.journal = site.journal
+        self._site = site
+
+    def publish(self) -> None:
+        site, prefix, sizes = self._site, self._prefix, self._arranged.sizes
+        site.outlet.flush()
+        files = self._last_files(self._tensors(), self._shards, site.folder)
+        index = files.pop(prefix.index)
+        if self._is_first:
+            files[site.folder / STATE_NAME] = state_with(None, prefix.name)
+        site.put_all(files, site.folder, {prefix.data(n, self._shards): size for n, size in enumerate(sizes) if size})
+        site.commit(index)
+        if not self._is_first:
+            write_file(site.folder / STATE_NAME, state_with(site.folder, prefix.name))

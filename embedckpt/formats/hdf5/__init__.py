@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager
 
-from embedckpt.formats.base import Contents, Reader, Writer
+from embedckpt.formats.base import Contents, Reader
 from embedckpt.formats.hdf5.containers import recognises
-from embedckpt.formats.single_file.writing import can_hold, check_output
+from embedckpt.formats.output import PLAINLY, Manner, OutputWriter
+from embedckpt.formats.single_file.placed import check_output, pack
+from embedckpt.formats.single_file.writing import can_hold
 from embedckpt.storage.location import Location
 from embedckpt.storage.scratch import Scratch
 
-__all__ = ["can_hold", "check_output", "open_reader", "open_writer", "recognises"]
+__all__ = ["can_hold", "check_output", "open_reader", "open_writer", "pack", "recognises"]
 
 
 def open_reader(location: Location, step: int | None, scratch: Scratch) -> Reader:
@@ -19,7 +21,9 @@ def open_reader(location: Location, step: int | None, scratch: Scratch) -> Reade
     return Hdf5Reader(location, scratch)
 
 
-def open_writer(output: Location, contents: Contents, overwrite: bool) -> AbstractContextManager[Writer]:
+def open_writer(
+    output: Location, contents: Contents, overwrite: bool, manner: Manner = PLAINLY
+) -> AbstractContextManager[OutputWriter]:
     from embedckpt.formats.hdf5 import writer
 
-    return writer.open_writer(output, contents, overwrite)
+    return writer.open_writer(output, contents, overwrite, manner)

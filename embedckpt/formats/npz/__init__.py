@@ -6,12 +6,13 @@ from embedckpt.formats.base import Reader
 from embedckpt.formats.npz.reader import NpzReader
 from embedckpt.formats.npz.writer import open_writer
 from embedckpt.formats.single_file import zips
+from embedckpt.formats.single_file.placed import check_output, pack
 from embedckpt.formats.single_file.reading import head
-from embedckpt.formats.single_file.writing import can_hold, check_output
+from embedckpt.formats.single_file.writing import can_hold
 from embedckpt.storage.location import Location
 from embedckpt.storage.scratch import Scratch
 
-__all__ = ["can_hold", "check_output", "open_reader", "open_writer", "recognises"]
+__all__ = ["can_hold", "check_output", "open_reader", "open_writer", "pack", "recognises"]
 
 
 def recognises(location: Location) -> bool:

@@ -11,11 +11,12 @@ from embedckpt.common.dtypes import Array
 from embedckpt.formats.base import Tensor, Writer
 from embedckpt.formats.extents import Extent, ExtentReader, Tiling, whole_box
 from embedckpt.formats.npz import npy
+from embedckpt.formats.output import PLAINLY
 from embedckpt.formats.single_file.description import Description
+from embedckpt.formats.single_file.placed import Places, open_placed
 from embedckpt.formats.single_file.reading import StoredReader, digest, head, open_input
 from embedckpt.formats.single_file.unpacked import Unpacked
-from embedckpt.formats.single_file.writing import Places, open_placed
-from embedckpt.storage.files import OutputFile, Readable
+from embedckpt.storage.files import Readable
 from embedckpt.storage.location import Location
 from embedckpt.storage.scratch import Scratch
 
@@ -56,9 +57,6 @@ class NpyReader(StoredReader):
 
 
 def open_npy_writer(output: Location, tensor: Tensor, overwrite: bool) -> AbstractContextManager[Writer]:
-    def lay_out(file: OutputFile) -> Places:
-        header = npy.encode_header(tensor)
-        file.write_at(0, header)
-        return Places({tensor.key: len(header)})
-
-    return open_placed(output, overwrite, [tensor], lay_out)
+    header = npy.encode_header(tensor)
+    places = Places({tensor.key: len(header)}, len(header) + tensor.nbytes, [(0, header)])
+    return open_placed(output, overwrite, PLAINLY, [tensor], lambda _: places)

@@ -8,12 +8,13 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from embedckpt.common.checksums import CRC32
-from embedckpt.formats.base import Contents, Tensor, Writer
+from embedckpt.formats.base import Contents, Tensor
 from embedckpt.formats.npz import npy
+from embedckpt.formats.output import PLAINLY, Manner, OutputWriter
 from embedckpt.formats.single_file.description import KEY, check_header_size
-from embedckpt.formats.single_file.writing import Places, bad_key, check_paths, open_described, stand_ins
+from embedckpt.formats.single_file.placed import Frame, Places, open_placed
+from embedckpt.formats.single_file.writing import bad_key, check_paths, described, stand_ins
 from embedckpt.formats.single_file.zips import END_MAGIC, END_RECORD, LOCAL_HEADER, MEMBER_MAGIC, UTF8_FLAG
-from embedckpt.storage.files import OutputFile
 from embedckpt.storage.location import Location
 
 _VERSION = 45  # of the zip format: the first with zip64
@@ -27,7 +28,9 @@ _ZIP64_END_RECORD = struct.Struct("<4sQ2H2I4Q")
 _ZIP64_LOCATOR = struct.Struct("<4sIQI")
 
 
-def open_writer(output: Location, contents: Contents, overwrite: bool) -> AbstractContextManager[Writer]:
+def open_writer(
+    output: Location, contents: Contents, overwrite: bool, manner: Manner = PLAINLY
+) -> AbstractContextManager[OutputWriter]:
     stored = stand_ins(output, contents, npy.is_native, has_opaque_type=True)
     check_paths(output, stored)
     keys = {KEY, *(tensor.key for tensor in stored)}
@@ -36,7 +39,7 @@ def open_writer(output: Location, contents: Contents, overwrite: bool) -> Abstra
             raise bad_key(output, tensor.key, 'NumPy would confuse it with the name without ".npy"')
     directory_size = sum(len(_Member(key, b"", 0, 0).directory_entry(0)) for key in keys)
     check_header_size(directory_size, "the zip directory", output)
-    return open_described(output, overwrite, contents, stored, _lay_out, checksum=False)
+    return open_placed(output, overwrite, manner, stored, _lay_out, described(output, contents, stored, checksum=False))
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,17 +89,18 @@ def _end_records(count: int, size: int, offset: int) -> bytes:
     )
 
 
-def _lay_out(file: OutputFile, stored: Sequence[Tensor]) -> Places:
-    members, offsets, end = [], {}, 0
+def _lay_out(stored: Sequence[Tensor]) -> Places:
+    members, offsets, end = {}, {}, 0
     for tensor in stored:
-        members.append(_Member(tensor.key, npy.encode_header(tensor), tensor.nbytes, end))
-        offsets[tensor.key] = end + len(members[-1].headers(0))
+        member = members[tensor.key] = _Member(tensor.key, npy.encode_header(tensor), tensor.nbytes, end)
+        offsets[tensor.key] = end + len(member.headers(0))
         end = offsets[tensor.key] + tensor.nbytes
 
-    def finish(crcs: Mapping[str, int]) -> None:
-        for member in members:
-            file.write_at(member.offset, member.headers(crcs[member.key]))
-        directory = b"".join(member.directory_entry(crcs[member.key]) for member in members)
-        file.write_at(end, directory + _end_records(len(members), len(directory), end))
+    def seal(key: str, crc: int) -> Frame:
+        return members[key].offset, members[key].headers(crc)
 
-    return Places(offsets, CRC32, finish)
+    def finish(crcs: Mapping[str, int]) -> Frame:
+        directory = b"".join(member.directory_entry(crcs[key]) for key, member in members.items())
+        return end, directory + _end_records(len(members), len(directory), end)
+
+    return Places(offsets, end + len(finish(dict.fromkeys(members, 0))[1]), (), CRC32, seal, finish)

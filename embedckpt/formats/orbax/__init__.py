@@ -3,6 +3,6 @@
 from embedckpt.formats.orbax.arrangement import can_hold
 from embedckpt.formats.orbax.folders import recognises
 from embedckpt.formats.orbax.reader import open_reader
-from embedckpt.formats.orbax.writer import check_output, open_writer
+from embedckpt.formats.orbax.writer import check_output, open_writer, pack
 
-__all__ = ["can_hold", "check_output", "open_reader", "open_writer", "recognises"]
+__all__ = ["can_hold", "check_output", "open_reader", "open_writer", "pack", "recognises"]

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from embedckpt.common.errors import RequestError, quoted
+from embedckpt.common.ranges import ceil_div
 from embedckpt.formats.base import MAX_NESTING, MAX_RANK, Contents, Tensor
-from embedckpt.formats.orbax import names
+from embedckpt.formats.orbax import names, zarr
 from embedckpt.formats.orbax.records import Attributes, Constant, Flavour, Leaf, Path, restored
 from embedckpt.formats.orbax.tree import attributes_of
-from embedckpt.formats.orbax.zarr import DTYPES
+from embedckpt.formats.orbax.zarr import DTYPES, ZarrArray, for_writing
 from embedckpt.storage.kvstore import OCDBT_MANIFEST
 
 _MAX_FILE_NAME = 255
 _MAX_PATH = 2048
+_SMALLEST_SHARE = 16  # of the usual size of a chunk
 _MAX_GAP = 1 << 16
 _DEFAULT_ITEM = {"manager": "default", "bare": "", "v1": "state"}
 # Orbax, tensorstore or our reader gives these a meaning in a tree's folder.
@@ -57,6 +61,39 @@ class Arrangement:
     trees: tuple[NewTree, ...]
     files: tuple[Tensor, ...]
     attributes: Attributes
+    #: The rows of each shard, for the arrays whose chunks are to suit their shards.
+    shard_rows: Mapping[str, int]
+
+    def array(self, tensor: Tensor) -> ZarrArray:
+        array = for_writing(tensor)
+        if (
+            tensor.key not in self.shard_rows
+            or array.chunk_shape[1:] != array.shape[1:]
+            or array.chunk_shape == array.shape
+        ):
+            return array
+        most = zarr.CHUNK_SIZE * tensor.shape[0] // tensor.nbytes
+        return replace(
+            array, chunk_shape=(_chunk_rows(tensor.shape[0], self.shard_rows[tensor.key], most), *array.shape[1:])
+        )
+
+
+def _chunk_rows(rows: int, shard: int, most: int) -> int:
+    """Whole shards, or an even part of one, so that shards can be written and restored apart from each other.
+
+    That is at most `most` rows, unless only a far smaller number divides a shard.
+
+    >>> _chunk_rows(4096 * 40, 40, 1000), _chunk_rows(16 * 2400, 2400, 1000), _chunk_rows(16 * 2018, 2018, 1000)
+    (640, 800, 1009)
+    """
+    if shard <= most:
+        even = math.gcd(rows // shard, 1 << (most // shard).bit_length() - 1)
+        if even * shard * _SMALLEST_SHARE >= most:
+            return even * shard
+        return shard * next(count for count in range(most // shard, 0, -1) if rows // shard % count == 0)
+    fewest = ceil_div(shard, most)
+    counts = chain(range(fewest, fewest * _SMALLEST_SHARE), range(fewest - 1, 0, -1))
+    return shard // next(count for count in counts if shard % count == 0)
 
 
 def can_hold(tensor: Tensor) -> bool:
@@ -68,7 +105,7 @@ def can_hold(tensor: Tensor) -> bool:
     return tensor.dtype in DTYPES and tensor.size > 0 and len(tensor.shape) <= MAX_RANK
 
 
-def arrange(contents: Contents) -> Arrangement:
+def arrange(contents: Contents, shard_rows: Mapping[str, int] | None = None) -> Arrangement:
     attributes = attributes_of(contents)
     for tensor in contents.tensors:
         if not can_hold(tensor):
@@ -93,7 +130,10 @@ def arrange(contents: Contents) -> Arrangement:
         )
     _check_places(by_item, files)
     trees = tuple(_tree(item, leaves, files) for item, leaves in sorted(by_item.items()))
-    return Arrangement(_step_name(contents.step or 0, attributes), flavour, trees, files, attributes)
+    # The chunks of a database pass through memory whole, so they are never made larger.
+    plain = {leaf.tensor.key for tree in trees if not tree.is_ocdbt for leaf in tree.arrays}
+    suited = {key: rows for key, rows in (shard_rows or {}).items() if key in plain}
+    return Arrangement(_step_name(contents.step or 0, attributes), flavour, trees, files, attributes, suited)
 
 
 def _rekeyed(by_item: Mapping[str, Any], default: str) -> dict[str, Any]:

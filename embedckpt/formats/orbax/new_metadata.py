@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from embedckpt.common.records import parse_json
-from embedckpt.formats.orbax import names, zarr
+from embedckpt.formats.orbax import names
 from embedckpt.formats.orbax.arrangement import Arrangement, ArrayLeaf, NewTree
 from embedckpt.formats.orbax.documents import parsing, typed
 from embedckpt.formats.orbax.records import Constant, TreeNotes
@@ -23,7 +23,7 @@ def metadata_files(step: Arrangement) -> dict[str, str]:
     with parsing("the stored description of an Orbax checkpoint", None):
         files = {names.STEP_METADATA: _step_metadata(step, handlers)}
         for tree in step.trees:
-            for name, value in _tree_files(tree, step.attributes.trees.get(tree.item, TreeNotes())):
+            for name, value in _tree_files(step, tree):
                 files[names.inside(tree.item, name)] = json.dumps(value)
     if step.flavour == "v1":
         files[names.V1_MARKER] = ""
@@ -52,7 +52,8 @@ def _step_metadata(step: Arrangement, handlers: dict[str, str]) -> str:
     )
 
 
-def _tree_files(tree: NewTree, notes: TreeNotes) -> Iterator[tuple[str, Any]]:
+def _tree_files(step: Arrangement, tree: NewTree) -> Iterator[tuple[str, Any]]:
+    notes = step.attributes.trees.get(tree.item, TreeNotes())
     metadata = {
         "tree_metadata": {repr(tuple(map(str, leaf.path))): _entry(leaf) for leaf in tree.leaves},
         "use_ocdbt": tree.is_ocdbt,
@@ -68,7 +69,7 @@ def _tree_files(tree: NewTree, notes: TreeNotes) -> Iterator[tuple[str, Any]]:
         yield names.STRINGS, strings
     if on_devices := [array for array in tree.arrays if array.value_type == "jax.Array"]:
         yield names.SHARDING, {names.sharding_key(names.array_name(a.path)): _sharding(a) for a in on_devices}
-        yield f"{names.ARRAY_METADATA}/process_0", {"array_metadatas": list(map(_array_metadata, on_devices))}
+        yield f"{names.ARRAY_METADATA}/process_0", {"array_metadatas": [_array_metadata(step, a) for a in on_devices]}
 
 
 def _entry(leaf: ArrayLeaf | Constant) -> dict[str, Any]:
@@ -86,8 +87,8 @@ def _sharding(array: ArrayLeaf) -> str:
     return array.leaf.sharding if array.leaf.sharding and array.leaf.sharded_shape == array.tensor.shape else _ON_CPU
 
 
-def _array_metadata(array: ArrayLeaf) -> dict[str, Any]:
-    chunk_shape = zarr.for_writing(array.tensor).chunk_shape
+def _array_metadata(step: Arrangement, array: ArrayLeaf) -> dict[str, Any]:
+    chunk_shape = step.array(array.tensor).chunk_shape
     return {
         "array_metadata": {
             "param_name": names.array_name(array.path),

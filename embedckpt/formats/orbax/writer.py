@@ -5,138 +5,177 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 
 from embedckpt.common.checksums import CRC32C
-from embedckpt.common.dtypes import Array, numpy_dtype
+from embedckpt.common.dtypes import Array
 from embedckpt.common.errors import ConflictError, RequestError
-from embedckpt.formats.base import Contents, Tensor
-from embedckpt.formats.extent_writer import ExtentWriter, Writable
-from embedckpt.formats.extents import Extent, Tiling, box_size, crc_of, whole_box
+from embedckpt.formats.base import Contents
+from embedckpt.formats.extent_writer import ExtentWriter
 from embedckpt.formats.orbax import folders, names, zarr
-from embedckpt.formats.orbax.arrangement import Arrangement, NewTree, arrange
-from embedckpt.formats.orbax.chunks import CRC_SIZE, box_at, positions
-from embedckpt.formats.orbax.decoding import Zeros
+from embedckpt.formats.orbax.arrangement import Arrangement, arrange
+from embedckpt.formats.orbax.new_files import NewFiles, packing
 from embedckpt.formats.orbax.new_metadata import metadata_files
-from embedckpt.storage.files import OutputFile, write_file
+from embedckpt.formats.output import PLAINLY, Manner, OutputWriter, Packed
+from embedckpt.storage.bucket_site import BucketSite, occupants
+from embedckpt.storage.buckets import objects
+from embedckpt.storage.concurrent import concurrently
+from embedckpt.storage.files import write_file
 from embedckpt.storage.kvstore import move_into_ocdbt
 from embedckpt.storage.location import Location
+from embedckpt.storage.outlets import FolderOutlet
 from embedckpt.storage.publish import publish, sync_tree
-from embedckpt.storage.staging import Staging, is_staging
+from embedckpt.storage.staging import Staging
 
 
 @contextmanager
-def open_writer(output: Location, contents: Contents, overwrite: bool) -> Iterator[OrbaxWriter]:
+def open_writer(
+    output: Location, contents: Contents, overwrite: bool, manner: Manner = PLAINLY
+) -> Iterator[OutputWriter]:
     """Write a step into the folder `output`. With `overwrite`, that one step is replaced and nothing else."""
-    step = arrange(contents)
+    step = arrange(contents, manner.shard_rows)
+    texts = metadata_files(step) | ({} if contents.annotation is None else {names.ANNOTATION: contents.annotation})
+    if output.is_remote:
+        with BucketSite(output, manner.scratch, manner.attempt) as site:
+            yield _BucketWriter(site, step, texts, _refuse_occupied(output, step.step_name, overwrite))
+        return
     _refuse_occupied(output, step.step_name, overwrite)
-    with Staging(output) as staging:
-        yield OrbaxWriter(output, step, contents.annotation, staging.folder, overwrite)
+    with Staging(output, attempt=manner.attempt, subject=step.step_name) as staging:
+        yield _FolderWriter(staging, output, step, texts, overwrite)
 
 
 def check_output(output: Location, contents: Contents, overwrite: bool) -> None:
     _refuse_occupied(output, arrange(contents).step_name, overwrite)
 
 
-def _refuse_occupied(output: Location, step_name: str, overwrite: bool) -> None:
-    for place in (output, output / step_name):
-        if place.exists() and not place.is_folder():
+def pack(output: Location, contents: Contents, manner: Manner = PLAINLY) -> list[Packed]:
+    return packing(arrange(contents, manner.shard_rows))
+
+
+def _refuse_occupied(output: Location, step_name: str, overwrite: bool) -> list[str]:
+    """Returns the names that are in the folder."""
+    found = occupants(output)
+    for place in [output, *[output / step_name] * (step_name in found)]:
+        if place.is_file() if place.is_remote else place.exists() and not place.is_folder():
             raise RequestError("a file is where a folder has to be", file=place, remedy="choose another output")
-    if folders.is_checkpoint(output):
+    if found and folders.is_checkpoint(output):
         remedy = "name a new folder, or the one that holds the steps"
         raise RequestError("the output is itself a checkpoint, not a folder of steps", file=output, remedy=remedy)
-    if not overwrite and not all(map(is_staging, output.names())):
+    if found and not overwrite:
         remedy = f"choose another output, or pass --overwrite to write step {step_name} there"
         raise RequestError("the output exists already", file=output, remedy=remedy)
+    return found
 
 
-@dataclass(frozen=True, slots=True)
-class _NewChunk:
-    extent: Extent[Writable]
-    #: The zero bytes between the values and the CRC, in a chunk at the array's edge.
-    padding: int
-
-    def seal(self, checksum: int) -> None:
-        checksum = crc_of(CRC32C, Zeros(self.padding), 0, self.padding, checksum)
-        self.extent.file.write_at(self.extent.size + self.padding, checksum.to_bytes(CRC_SIZE, "little"))
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
 
 
-class OrbaxWriter:
-    """A `formats.base.Writer`."""
+class _Step:
+    """`texts` are its metadata files, by their paths within it."""
 
-    def __init__(
-        self, output: Location, step: Arrangement, annotation: str | None, staging: Location, overwrite: bool
-    ) -> None:
-        #: The step's folder, once it is published.
-        self.location = output / step.step_name
-        self._output, self._overwrite = output, overwrite
-        self._root = staging / "root"
-        self._step = self._root / step.step_name
-        self._loose = staging / "loose"
-        self._extents = ExtentWriter(CRC32C)
-        self._tilings: dict[str, Tiling[Writable]] = {}
-        self._chunks: list[_NewChunk] = []
-        self._files: list[Extent[Writable]] = []
-        self._for_databases: dict[Location, list[tuple[str, Location]]] = {}
-        texts = metadata_files(step) | ({} if annotation is None else {names.ANNOTATION: annotation})
-        for path, text in texts.items():
-            _write_text(self._step / path, text)
-        if step.attributes.root_metadata is not None:
-            _write_text(self._root / names.ROOT_METADATA, step.attributes.root_metadata)
-        for tree in step.trees:
-            for array in tree.arrays:
-                self._add_array(tree, names.array_prefix(names.array_name(array.path)), array.tensor)
-        for tensor in step.files:
-            file = OutputFile(_with_folder(self._step / tensor.key))
-            self._files.append(Extent(tensor.key, whole_box(tensor), file, 0, tensor.size))
-            self._tilings[tensor.key] = Tiling(tensor, self._files[-1:])
+    def __init__(self, files: NewFiles, texts: dict[str, str]) -> None:
+        self.values = ExtentWriter(CRC32C, files.outlet, files.tile, files.seal)
+        self._files, self._texts = files, texts
 
     def write(self, key: str, start: int, values: Array) -> None:
-        self._extents.write(self._tilings[key], start, values)
+        self.values.write(key, start, values)
+
+    def _written(self) -> dict[Location, int]:
+        """The size of each file of values. Raises unless all of it was written."""
+        sizes = {}
+        for key in self._files.tensor_keys():
+            for extent in self.values.tiling(key).extents:
+                self.values.checksum(extent)
+                sizes[extent.file.location] = extent.file.size
+        return sizes
+
+    def _metadata(self) -> dict[Location, bytes]:
+        files = self._files
+        found = {files.folder / path: _encoded(text) for path, text in self._texts.items()}
+        found |= {files.folder / tensor.key: b"" for tensor in files.step.files if not tensor.size}
+        for key, array in files.arrays.items():
+            found[files.place(key, zarr.METADATA_KEY[3])] = json.dumps(zarr.describe(array)).encode()
+        return found
+
+    def _make_databases(self) -> None:
+        for folder, values in self._files.databases().items():
+            move_into_ocdbt(folder, values)
+
+
+class _FolderWriter(_Step):
+    def __init__(
+        self, staging: Staging, output: Location, step: Arrangement, texts: dict[str, str], overwrite: bool
+    ) -> None:
+        self._root = staging.folder / "root"
+        outlet = FolderOutlet(staging.folder)
+        super().__init__(NewFiles(step, outlet, self._root / step.step_name, staging.folder / "loose"), texts)
+        self.journal = staging.journal
+        self._output, self._overwrite = output, overwrite
 
     def publish(self) -> None:
-        for file in self._files:
-            self._extents.checksum(file)  # raises unless all of it was written
-        for chunk in self._chunks:
-            chunk.seal(self._extents.checksum(chunk.extent))
-        for folder, files in self._for_databases.items():
-            move_into_ocdbt(folder, files)
+        self._written()
+        step, files = self._files.step, self._metadata()
+        if step.attributes.root_metadata is not None:
+            files[self._root / names.ROOT_METADATA] = _encoded(step.attributes.root_metadata)
+        for location, data in files.items():
+            location.parent.make_folder()
+            location.remove()  # a run that was killed may have come this far
+            write_file(location, data)
+        self._make_databases()
         sync_tree(self._root)
         if not self._output.exists():
             publish(self._root, self._output, overwrite=False)
             return
-        has_steps = not all(map(is_staging, self._output.names()))
-        publish(self._step, self.location, overwrite=self._overwrite)
+        has_steps = bool(occupants(self._output))
+        publish(self._files.folder, self._output / step.step_name, overwrite=self._overwrite)
         root_metadata = (self._root / names.ROOT_METADATA).parent
         if root_metadata.exists() and not has_steps:
             with suppress(ConflictError):
                 publish(root_metadata, self._output / root_metadata.name, overwrite=False)
 
-    def _add_array(self, tree: NewTree, prefix: str, tensor: Tensor) -> None:
-        array, itemsize = zarr.for_writing(tensor), numpy_dtype(tensor.dtype).itemsize
-        _write_text(self._place(tree, prefix + zarr.METADATA_KEY[3]), json.dumps(zarr.describe(array)))
-        extents: list[Extent[Writable]] = []
-        for position in positions(array.shape, array.chunk_shape):
-            file = OutputFile(_with_folder(self._place(tree, prefix + array.key(position))))
-            box = box_at(position, array.chunk_shape, array.shape)
-            extents.append(Extent(tensor.key, box, file, 0, box_size(box) * itemsize))
-        self._chunks += [_NewChunk(extent, array.chunk_nbytes - extent.size) for extent in extents]
-        self._tilings[tensor.key] = Tiling(tensor, extents)
 
-    def _place(self, tree: NewTree, key: str) -> Location:
-        """Where the value of a key is written: in its own place, or under a number until its database is made."""
-        folder = self._step / tree.item
-        if not tree.is_ocdbt:
-            return folder / key
-        number = sum(map(len, self._for_databases.values()))
-        self._for_databases.setdefault(folder, []).append((key, self._loose / str(number)))
-        return self._loose / str(number)
+class _BucketWriter(_Step):
+    """A new step is written in place, with a sign in it that it is unfinished, and `commit_success.txt` last.
 
+    A step that exists stays whole until its successor is complete beside it. The server then copies that over.
+    """
 
-def _with_folder(location: Location) -> Location:
-    location.parent.make_folder()
-    return location
+    def __init__(self, site: BucketSite, step: Arrangement, texts: dict[str, str], found: list[str]) -> None:
+        self._site, self._is_first = site, not found
+        self._target = site.folder / step.step_name
+        self._sign = self._target / site.home.name
+        self._is_replacing = step.step_name in found
+        if self._is_replacing:
+            site.begin(inside=(folder := site.home / "step"))
+        else:
+            has_root = self._is_first and step.attributes.root_metadata is not None
+            owned = [step.step_name, *[names.ROOT_METADATA.partition("/")[0]] * has_root]
+            sign = f"{step.step_name}/{self._sign.name}"
+            site.begin(f"{step.step_name}/{names.COMMIT_MARKER}", owned, {sign: None}, folder := self._target)
+            write_file(self._sign, b"")
+        super().__init__(NewFiles(step, site.outlet, folder, site.home / "loose"), texts)
+        self.journal = site.journal
 
+    def publish(self) -> None:
+        site, folder, files = self._site, self._files.folder, self._metadata()
+        site.outlet.flush()
+        marker = files.pop(folder / names.COMMIT_MARKER)
+        if self._is_first and (root_metadata := self._files.step.attributes.root_metadata) is not None:
+            files[site.folder / names.ROOT_METADATA] = _encoded(root_metadata)
+        site.put_all(files, folder, {file: size for file, size in self._written().items() if folder.contains(file)})
+        self._make_databases()
+        if self._is_replacing:
+            site.commit_by(lambda: self._replace(marker))
+        else:
+            site.commit(marker)
 
-def _write_text(location: Location, text: str) -> None:
-    write_file(_with_folder(location), text.encode(errors="surrogatepass"))
+    def _replace(self, marker: bytes) -> bool:
+        staged, target = self._files.folder, self._target
+        write_file(self._sign, b"")
+        objects.delete(target / names.COMMIT_MARKER)
+        objects.delete_all(target / e.name for e in objects.entries(target) if e.name != self._sign.name)
+        concurrently(lambda entry: objects.copy(staged / entry.name, target / entry.name), objects.entries(staged))
+        self._site.check()
+        write_file(target / names.COMMIT_MARKER, marker)
+        objects.delete(self._sign)
+        return True

@@ -17,7 +17,7 @@ from embedckpt.formats.orbax.documents import typed
 
 MAX_CHUNKS = 1 << 20
 #: The most bytes in a chunk that we write.
-CHUNK_SIZE = 32 * MIB
+CHUNK_SIZE = 16 * MIB
 METADATA_KEY = {2: ".zarray", 3: "zarr.json"}
 
 #: The types that Orbax restores from Zarr v3.

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager
 
-from embedckpt.formats.base import Contents, Writer
+from embedckpt.formats.base import Contents
+from embedckpt.formats.output import PLAINLY, Manner, OutputWriter
 from embedckpt.formats.safetensors import header
 from embedckpt.formats.single_file.description import KEY, describe
-from embedckpt.formats.single_file.writing import Places, bad_key, open_placed, stand_ins
-from embedckpt.storage.files import OutputFile
+from embedckpt.formats.single_file.placed import Places, open_placed
+from embedckpt.formats.single_file.writing import bad_key, stand_ins
 from embedckpt.storage.location import Location
 
 
-def open_writer(output: Location, contents: Contents, overwrite: bool) -> AbstractContextManager[Writer]:
+def open_writer(
+    output: Location, contents: Contents, overwrite: bool, manner: Manner = PLAINLY
+) -> AbstractContextManager[OutputWriter]:
     stored = stand_ins(output, contents, header.CODES.__contains__, has_opaque_type=False)
     if any(tensor.key == header.METADATA for tensor in stored):
         raise bad_key(output, header.METADATA, "the name is taken")
@@ -20,9 +23,5 @@ def open_writer(output: Location, contents: Contents, overwrite: bool) -> Abstra
     if text := describe(contents, stored, checksum=True):
         metadata[KEY] = text.decode("ascii")
     encoded, offsets = header.encode(stored, metadata, output)
-
-    def lay_out(file: OutputFile) -> Places:
-        file.write_at(0, encoded)
-        return Places(offsets)
-
-    return open_placed(output, overwrite, stored, lay_out)
+    places = Places(offsets, len(encoded) + sum(tensor.nbytes for tensor in stored), [(0, encoded)])
+    return open_placed(output, overwrite, manner, stored, lambda _: places)

@@ -1,38 +1,16 @@
-"""Writing one file whose tensors all have their place before any value arrives."""
+"""What the formats of one file can hold, and under which names and types."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from embedckpt.common.checksums import Crc
-from embedckpt.common.dtypes import ENCODED, Array, dtype_name, numpy_dtype
-from embedckpt.common.errors import RequestError, listed, quoted
-from embedckpt.formats.base import MAX_RANK, Contents, Tensor, Writer
-from embedckpt.formats.extent_writer import ExtentWriter, Writable
-from embedckpt.formats.extents import Extent, Tiling, whole_box
+from embedckpt.common.dtypes import ENCODED, dtype_name, numpy_dtype
+from embedckpt.common.errors import RequestError, quoted
+from embedckpt.formats.base import MAX_RANK, Contents, Tensor
 from embedckpt.formats.single_file.description import KEY, check_header_size, describe, is_sane_shape
-from embedckpt.formats.single_file.reading import stored_window
-from embedckpt.storage.files import OutputFile
 from embedckpt.storage.location import Location
-from embedckpt.storage.publish import publish, sync_tree
-from embedckpt.storage.staging import Staging
 
 _MAX_PATH_BYTES = 65_000  # zip and HDF5 count a name's bytes in 16 bits
-
-
-@dataclass(frozen=True, slots=True)
-class Places:
-    """Where in a file each tensor's bytes go."""
-
-    offsets: Mapping[str, int]
-    #: The CRC that the container keeps of each tensor's bytes, and what writes those once they are known.
-    crc: Crc | None = None
-    finish: Callable[[Mapping[str, int]], None] | None = None
 
 
 def can_hold(tensor: Tensor) -> bool:
@@ -93,78 +71,8 @@ def bad_key(output: Location, key: str, reason: str) -> RequestError:
     )
 
 
-def check_output(output: Location, contents: Contents, overwrite: bool) -> None:
-    _refuse_occupied(output, overwrite)
-
-
-def _refuse_occupied(output: Location, overwrite: bool) -> None:
-    if output.is_folder():
-        raise RequestError("the output is a folder", file=output, remedy="name a file, in that folder or elsewhere")
-    if output.exists() and not output.is_file():
-        raise RequestError("the output is not a regular file", file=output, remedy="name a file")
-    if output.exists() and not overwrite:
-        raise RequestError("the output already exists", file=output, remedy="choose another, or pass --overwrite")
-
-
-@contextmanager
-def open_placed(
-    output: Location, overwrite: bool, stored: Sequence[Tensor], lay_out: Callable[[OutputFile], Places]
-) -> Iterator[Writer]:
-    """A writer of a new, hidden file, in which `lay_out` writes all but the values."""
-    _refuse_occupied(output, overwrite)
-    with Staging(output) as staging:
-        file = OutputFile(staging.folder / output.name)
-        yield _PlacedWriter(file, output, overwrite, stored, lay_out(file))
-
-
-@contextmanager
-def open_described(
-    output: Location,
-    overwrite: bool,
-    contents: Contents,
-    stored: Sequence[Tensor],
-    lay_out: Callable[[OutputFile, Sequence[Tensor]], Places],
-    *,
-    checksum: bool,
-) -> Iterator[Writer]:
-    """`open_placed`, for a container that keeps the description as one more tensor."""
+def described(output: Location, contents: Contents, stored: Sequence[Tensor], *, checksum: bool) -> dict[str, bytes]:
+    """The description, for a container that keeps it as one more tensor."""
     text = describe(contents, stored, checksum=checksum)
-    if text:
-        check_header_size(len(text), f"the description {KEY}", output)
-        stored = [*stored, Tensor(KEY, "uint8", (len(text),))]
-    with open_placed(output, overwrite, stored, lambda file: lay_out(file, stored)) as writer:
-        if text:
-            writer.write(KEY, 0, np.frombuffer(text, np.uint8))
-        yield writer
-
-
-class _PlacedWriter:
-    def __init__(
-        self, file: OutputFile, output: Location, overwrite: bool, stored: Sequence[Tensor], places: Places
-    ) -> None:
-        self._file = file
-        self._output = output
-        self._overwrite = overwrite
-        self._finish = places.finish
-        self._writer = ExtentWriter(places.crc)
-        self._stored = {tensor.key: tensor for tensor in stored}
-        self._extents: dict[str, Extent[Writable]] = {
-            t.key: Extent(t.key, whole_box(t), file, places.offsets[t.key], t.nbytes) for t in stored
-        }
-        self._tilings = {tensor.key: Tiling(tensor, [self._extents[tensor.key]]) for tensor in stored}
-        self._lock = threading.Lock()
-        self._unwritten = {tensor.key: tensor.nbytes for tensor in stored}
-
-    def write(self, key: str, start: int, values: Array) -> None:
-        if values.size:
-            self._writer.write(self._tilings[key], *stored_window(self._stored[key], start, values))
-            with self._lock:
-                self._unwritten[key] -= values.nbytes
-
-    def publish(self) -> None:
-        if unfinished := [key for key, size in self._unwritten.items() if size]:
-            raise ValueError(f"not written exactly once: {listed(unfinished)}")
-        if self._finish:
-            self._finish({key: self._writer.checksum(extent) for key, extent in self._extents.items()})
-        sync_tree(self._file.location)
-        publish(self._file.location, self._output, overwrite=self._overwrite)
+    check_header_size(len(text or b""), f"the description {KEY}", output)
+    return {KEY: text} if text else {}

@@ -1,0 +1,43 @@
+"""What every format's writer is told, and tells, beyond `base.Writer`: for jobs that are resumed or spread out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from embedckpt.formats.base import Writer
+from embedckpt.formats.extent_writer import ExtentWriter
+from embedckpt.storage.journal import Attempt, Journal
+from embedckpt.storage.scratch import Scratch
+
+
+@dataclass(frozen=True, slots=True)
+class Manner:
+    """How an output is to be built."""
+
+    #: Where the objects of a bucket are put together.
+    scratch: Scratch = field(default_factory=Scratch)
+    attempt: Attempt = field(default_factory=Attempt)
+    #: For a tensor that is so many rows of each of several shards. A format may cut its files to suit.
+    shard_rows: Mapping[str, int] = field(default_factory=dict)
+
+
+PLAINLY = Manner()
+
+
+@dataclass(frozen=True, slots=True)
+class Packed:
+    """Tensors that share files with each other, and with no others."""
+
+    keys: tuple[str, ...]
+    #: About how many requests it takes to send their files to a bucket.
+    requests: int
+    #: For a lone matrix, the rows at which its files begin.
+    cuts: Sequence[int] = ()
+
+
+class OutputWriter(Writer, Protocol):
+    #: What takes the values. Unlike the writer, it can be pickled.
+    values: ExtentWriter
+    journal: Journal

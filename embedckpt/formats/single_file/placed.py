@@ -1,0 +1,158 @@
+"""Writing one file whose tensors all have their place before any value arrives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from embedckpt.common.checksums import CRC32C, Crc
+from embedckpt.common.dtypes import Array
+from embedckpt.common.errors import RequestError
+from embedckpt.formats.base import Contents, Tensor
+from embedckpt.formats.extent_writer import ExtentWriter, NewExtent
+from embedckpt.formats.extents import Extent, Tiling, whole_box
+from embedckpt.formats.output import PLAINLY, Manner, OutputWriter, Packed
+from embedckpt.formats.single_file.reading import stored_window
+from embedckpt.storage.bucket_site import BucketSite
+from embedckpt.storage.journal import Journal
+from embedckpt.storage.location import Location
+from embedckpt.storage.outlets import FolderOutlet, PlannedFile
+from embedckpt.storage.publish import publish, sync_tree
+from embedckpt.storage.staging import Staging
+from embedckpt.storage.uploads import requests_to_send
+
+#: Some bytes of the file, after their offset.
+Frame: TypeAlias = tuple[int, bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class Places:
+    """Where in a file each tensor's bytes go. Those and the frames make up the whole file."""
+
+    offsets: Mapping[str, int]
+    size: int
+    frames: Iterable[Frame] = ()
+    #: For a container that keeps CRCs: which one, the frame that follows from each tensor's, and that from all.
+    crc: Crc = CRC32C
+    seal: Callable[[str, int], Frame] | None = None
+    finish: Callable[[Mapping[str, int]], Frame] | None = None
+
+
+def pack(output: Location, contents: Contents, manner: Manner = PLAINLY) -> list[Packed]:
+    tensors = contents.tensors
+    return [Packed(tuple(t.key for t in tensors), requests_to_send(sum(t.nbytes for t in tensors)))]
+
+
+def check_output(output: Location, contents: Contents, overwrite: bool) -> None:
+    _refuse_occupied(output, overwrite)
+
+
+def _refuse_occupied(output: Location, overwrite: bool) -> None:
+    if not output.exists():
+        return
+    if output.is_folder():
+        raise RequestError("the output is a folder", file=output, remedy="name a file, in that folder or elsewhere")
+    if not output.is_file():
+        raise RequestError("the output is not a regular file", file=output, remedy="name a file")
+    if not overwrite:
+        raise RequestError("the output already exists", file=output, remedy="choose another, or pass --overwrite")
+
+
+@contextmanager
+def open_placed(
+    output: Location,
+    overwrite: bool,
+    manner: Manner,
+    stored: Sequence[Tensor],
+    lay_out: Callable[[Sequence[Tensor]], Places],
+    own: Mapping[str, bytes] | None = None,
+) -> Iterator[OutputWriter]:
+    """A writer of a new file that stays out of sight. `own` are tensors of bytes to add to those that are `stored`."""
+    _refuse_occupied(output, overwrite)
+    stored = [*stored, *(Tensor(key, "uint8", (len(data),)) for key, data in (own or {}).items())]
+    places = lay_out(stored)
+    with (_in_bucket if output.is_remote else _in_folder)(output, overwrite, manner, places.size) as site:
+        writer = _PlacedWriter(site, stored, places)
+        for key, data in (own or {}).items():
+            writer.write(key, 0, np.frombuffer(data, np.uint8))
+        yield writer
+
+
+@dataclass(frozen=True, slots=True)
+class _Site:
+    file: PlannedFile
+    journal: Journal
+    commit: Callable[[], None]
+
+
+@contextmanager
+def _in_folder(output: Location, overwrite: bool, manner: Manner, size: int) -> Iterator[_Site]:
+    with Staging(output, attempt=manner.attempt) as staging:
+        folder = staging.folder / "output"
+        file = PlannedFile(FolderOutlet(staging.folder), folder / output.name, size)
+
+        def commit() -> None:
+            sync_tree(file.location)
+            publish(file.location, output, overwrite=overwrite)
+
+        yield _Site(file, staging.journal, commit)
+
+
+@contextmanager
+def _in_bucket(output: Location, overwrite: bool, manner: Manner, size: int) -> Iterator[_Site]:
+    with BucketSite(output.parent, manner.scratch, manner.attempt, output.name) as site:
+        site.begin()
+        site.outlet.last = output
+
+        def commit() -> None:
+            site.outlet.flush()
+            ((upload, tags),) = site.outlet.unfinished().items()
+            site.commit_by(lambda: upload.complete(tags, overwrite=overwrite))
+
+        yield _Site(PlannedFile(site.outlet, output, size), site.journal, commit)
+
+
+class _Values(ExtentWriter):
+    """Takes the values of tensors in their true types, and writes them as their stand-ins."""
+
+    def __init__(self, file: PlannedFile, stored: Sequence[Tensor], places: Places) -> None:
+        super().__init__(places.crc, file.outlet, self._whole, self._add_frame)
+        self._stored, self._places = {tensor.key: tensor for tensor in stored}, places
+        self.extents = {t.key: Extent(t.key, whole_box(t), file, places.offsets[t.key], t.nbytes) for t in stored}
+        for extent in self.extents.values():
+            if not extent.size:
+                self._add_frame(extent, 0)
+
+    def _whole(self, key: str) -> Tiling[PlannedFile]:
+        return Tiling(self._stored[key], [self.extents[key]])
+
+    def _add_frame(self, extent: NewExtent, checksum: int) -> None:
+        if self._places.seal:
+            extent.file.write_at(*self._places.seal(extent.key, checksum))
+
+    def write(self, key: str, start: int, values: Array) -> None:
+        if values.size:
+            super().write(key, *stored_window(self._stored[key], start, values))
+
+
+class _PlacedWriter:
+    def __init__(self, site: _Site, stored: Sequence[Tensor], places: Places) -> None:
+        self.journal = site.journal
+        self.values: ExtentWriter
+        self.values = self._values = _Values(site.file, stored, places)
+        self._site, self._finish = site, places.finish
+        for frame in places.frames:
+            site.file.write_at(*frame)
+
+    def write(self, key: str, start: int, values: Array) -> None:
+        self.values.write(key, start, values)
+
+    def publish(self) -> None:
+        checksums = {key: self.values.checksum(extent) for key, extent in self._values.extents.items()}
+        if self._finish:
+            self._site.file.write_at(*self._finish(checksums))
+        self._site.commit()

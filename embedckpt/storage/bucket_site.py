@@ -1,0 +1,237 @@
+"""Building an output in a bucket, where nothing can be renamed.
+
+Objects go straight to their real names, and the one that readers look for is written last. Meanwhile a lock keeps
+other writers out, and a record says which names are ours, so that whoever comes after a kill can clear them away.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from types import TracebackType
+from typing import Self
+
+from embedckpt.common import commit_point
+from embedckpt.common.errors import ConflictError, EmbedckptError, StorageError
+from embedckpt.storage.buckets import objects
+from embedckpt.storage.buckets.multipart import Multipart
+from embedckpt.storage.concurrent import Batch, concurrently
+from embedckpt.storage.journal import Attempt, JobRecord, Journal, read_record, remove_record, write_record
+from embedckpt.storage.location import Location
+from embedckpt.storage.locks import HeldFile, is_held
+from embedckpt.storage.publish import written_first
+from embedckpt.storage.scratch import Scratch
+from embedckpt.storage.staging import STEM, is_staging, is_worth_keeping
+from embedckpt.storage.uploads import BucketOutlet, Uploads
+
+# A lock whose holder died on another machine expires within this time.
+_PATIENCE_SECONDS = 40
+_GUARD_SECONDS = 2
+
+
+def _home(folder: Location, subject: str) -> Location:
+    return folder / f"{STEM}{hashlib.sha256(subject.encode(errors='surrogatepass')).hexdigest()[:16]}"
+
+
+def _version(location: Location) -> str | None:
+    entry = objects.stat(location)
+    return entry.version if entry else None
+
+
+def _is_committed(folder: Location, record: JobRecord) -> bool:
+    return record.marker is not None and _version(folder / record.marker) != record.marker_before
+
+
+def _owned(record: JobRecord, names: Collection[str]) -> set[str]:
+    starts = tuple(name[:-1] for name in record.owned if name.endswith("*"))
+    return {name for name in names if name.startswith(starts)} | set(record.owned).intersection(names)
+
+
+def occupants(folder: Location) -> list[str]:
+    """The names in a folder, local or not, but for those that are only some run's unfinished output."""
+    names = folder.names()
+    record = read_record(home) if folder.is_remote and (home := _home(folder, "")).name in names else None
+    unfinished = _owned(record, names) if record and not _is_committed(folder, record) else ()
+    return [name for name in names if not is_staging(name) and name not in unfinished]
+
+
+@dataclass(slots=True)
+class _Guard:
+    """Stops a worker that has outlived its job from writing over the objects of the next."""
+
+    home: Location
+    token: str
+    seen: float = 0
+
+    def __call__(self) -> None:
+        if not 0 < time.monotonic() - self.seen < _GUARD_SECONDS or not self.seen:
+            record = read_record(self.home)
+            if record is None or record.token != self.token:
+                raise ConflictError(
+                    "a worker finds no sign of this job beside its output",
+                    file=self.home.parent,
+                    remedy="see that workers have the same storage, and that no other job writes this output",
+                )
+            self.seen = time.monotonic()
+
+
+class BucketSite:
+    """The right to write `subject` in a folder; by default, all of the folder. Enter it, look around, then `begin`.
+
+    Leaving the context without a commit removes what was written, unless a later attempt can go on from there.
+    """
+
+    outlet: BucketOutlet
+    journal: Journal
+
+    def __init__(self, folder: Location, scratch: Scratch, attempt: Attempt, subject: str = "") -> None:
+        self.folder = folder
+        #: A place for objects that never take their real names.
+        self.home = _home(folder, subject)
+        #: Set while nothing may be removed, because it is not known whether it is needed.
+        self.is_in_doubt = False
+        self._scratch, self._attempt, self._subject = scratch, attempt, subject
+        self._record: JobRecord | None = None
+        self._is_committed = False
+
+    def __enter__(self) -> Self:
+        lock, deadline = Location(f"{self.home.path}.lock"), time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            with suppress(FileExistsError):
+                self._held = HeldFile(lock)
+                return self
+            while self._attempt.resumes and time.monotonic() < deadline and is_held(lock):
+                time.sleep(1)
+            if not self._attempt.resumes or time.monotonic() >= deadline:
+                raise ConflictError(
+                    "another process is writing this output",
+                    file=self.folder / self._subject if self._subject else self.folder,
+                    remedy="choose another output; if that process was killed, try again in half a minute",
+                )
+
+    def begin(
+        self,
+        marker: str | None = None,
+        owned: Collection[str] = (),
+        obsolete: Mapping[str, str | None] | None = None,
+        inside: Location | None = None,
+    ) -> None:
+        """Clear away what an earlier run left, or go on with it. See `JobRecord`; `inside` is where our files go."""
+        attempt = self._attempt
+        asking = Batch(read_record, [self.home])
+        before, (earlier,) = _version(self.folder / marker) if marker else None, asking.results()
+        record = JobRecord(self._subject, attempt.identity, attempt.resumes)
+        record = replace(record, marker=marker, marker_before=before, owned=tuple(owned), obsolete=obsolete or {})
+        objection = earlier.objection(attempt) if earlier else None
+        if earlier and not objection and (earlier.owned, earlier.marker_before) != (record.owned, before):
+            objection = "the output has changed since the unfinished run"
+        goes_on = earlier is not None and attempt.resumes and objection is None
+        if earlier and goes_on:
+            record = replace(record, token=earlier.token)
+        elif earlier:
+            self._clear(earlier, _is_committed(self.folder, earlier), Journal(self.home, earlier.token, is_new=False))
+        self.journal = Journal(self.home, record.token, is_new=not goes_on)
+        self.journal.objection = objection if attempt.resumes else None
+        self.outlet = BucketOutlet(self._scratch, self._held.check, _Guard(self.home, record.token), self.journal)
+        self._record = record
+        write_record(self.home, record)
+        if goes_on:
+            self.outlet.adopt(_sizes(inside) if inside else {}, self.journal.earlier(Uploads))
+
+    def check(self) -> None:
+        """Raise ConflictError unless the output is still ours to write."""
+        self._held.check()
+
+    def put_all(self, files: Mapping[Location, bytes], inside: Location, sizes: Mapping[Location, int]) -> None:
+        """Write small files, and see that the objects of these sizes are all there, whoever sent them."""
+        self.check()
+        listing = Batch(_sizes, [inside])
+        try:
+            concurrently(lambda item: objects.put(*item), files.items())
+        finally:
+            (found,) = listing.results()
+        if absent := next((location for location, size in sizes.items() if found.get(location) != size), None):
+            raise StorageError(
+                "a file of the output was written, and is not there",
+                file=absent,
+                remedy="leave the output alone while the job runs, and run this again",
+            )
+
+    def commit(self, data: bytes) -> None:
+        """Write the marker."""
+        record = self._record
+        assert record and record.marker
+        marker = self.folder / record.marker
+        self.commit_by(lambda: objects.put_if(marker, record.marker_before, data) is not None)
+
+    def commit_by(self, step: Callable[[], bool]) -> None:
+        """Take the step that makes the output appear. It returns False if another process was first."""
+        self._held.check()
+        commit_point.reach()
+        self.is_in_doubt = True
+        try:
+            self._is_committed = step()
+        except StorageError as error:
+            error.remedy = "the last step may or may not have been taken: run this again, with --overwrite"
+            raise
+        if not self._is_committed:
+            self.is_in_doubt = bool(self._record and self._record.owned)  # those names may now be the other's
+            commit_point.retreat()
+            raise written_first(self.folder / self._subject if self._subject else self.folder)
+        self.is_in_doubt = False
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        try:
+            if self._record:
+                self.outlet.stop()
+                self.journal.settle()
+                is_kept = self.is_in_doubt or (not self._is_committed and is_worth_keeping(self._attempt, error))
+                with suppress(OSError, EmbedckptError):  # the record stays, and the next writer tries again
+                    if not is_kept:
+                        self._held.check()
+                        self._clear(self._record, self._is_committed, None)
+        finally:
+            self._held.release()
+
+    def _clear(self, record: JobRecord, is_committed: bool, journal: Journal | None) -> None:
+        """Remove the garbage of a run, and last its record. `journal` is given if it was another process's."""
+        if journal:
+            sent = (sent for entry in journal.earlier(Uploads) for sent in entry.sent)
+            uploads = {Multipart(Location.parse(each.url), each.upload) for each in sent if each.upload}
+        else:
+            uploads = {up for up in self.outlet.unfinished() if not is_committed}
+        concurrently(Multipart.abort, uploads)
+        if is_committed:
+            concurrently(lambda item: objects.delete(self.folder / item[0], item[1]), record.obsolete.items())
+        elif record.owned:
+            concurrently(lambda name: (self.folder / name).remove(), _owned(record, self.folder.names()))
+        self.home.remove()
+
+
+def _sizes(folder: Location) -> dict[Location, int]:
+    return {folder / entry.name: entry.size for entry in objects.entries(folder)}
+
+
+def unfinished_tokens(folder: Location, names: Collection[str]) -> list[str]:
+    """The tokens of the jobs that are under way in a folder with these names, or are kept. Others are given up."""
+    tokens = []
+    for home in (folder / name for name in names if is_staging(name) and not name.endswith(".lock")):
+        record = read_record(home)
+        if record and not record.is_spared and not record.owned:
+            with suppress(FileExistsError):
+                held = HeldFile(Location(f"{home.path}.lock"))
+                try:
+                    if (record := read_record(home)) and not record.is_spared:
+                        remove_record(home)
+                        home.remove()
+                        record = None
+                finally:
+                    held.release()
+        if record:
+            tokens.append(record.token)
+    return tokens

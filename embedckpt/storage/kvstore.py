@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from embedckpt.common.errors import (
     ConflictError,
@@ -17,7 +18,7 @@ from embedckpt.common.sizes import MIB
 from embedckpt.storage.concurrent import concurrently
 from embedckpt.storage.files import Bytes, InputFile, Readable, is_remote, pin_below
 from embedckpt.storage.gather import read_ranges
-from embedckpt.storage.location import Location
+from embedckpt.storage.location import Location, buckets
 
 OCDBT_MANIFEST = "manifest.ocdbt"
 
@@ -84,7 +85,7 @@ def held(values: Sequence[V]) -> Iterator[V | Held]:
             stop, size = stop + 1, size + _held_size(values[stop])
         group, start = values[start:stop], stop
         try:
-            fetched = iter(read_each([value for value in group if value and _held_size(value)]))
+            fetched = iter(read_each([cast(Readable, value) for value in group if _held_size(value)]))
         except DamagedDataError:  # whoever reads the value at fault meets this again
             yield from group
         else:
@@ -98,6 +99,13 @@ def _held_size(value: Readable | None) -> int:
 def for_each(place: Location, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Work that waits for a place's storage: all at once if that is a bucket, or else in turn."""
     return concurrently(work, items) if place.is_remote else list(map(work, items))
+
+
+def folder_names(folder: Location, pattern: re.Pattern[str]) -> list[str]:
+    """The sorted names that match of the folders in a folder. In a bucket that takes one listing."""
+    if folder.is_remote:
+        return sorted(filter(pattern.fullmatch, buckets().level(folder).folders))
+    return [name for name in folder.names() if pattern.fullmatch(name) and (folder / name).is_folder()]
 
 
 def pin_files(folder: Location) -> dict[str, InputFile]:

@@ -70,10 +70,12 @@ def test_arrays_in_turn_are_decoded_once_in_bounded_space(tmp_path, spy, chunk_r
 def test_expected_arrays_are_decoded_before_they_are_read(tmp_path, spy):
     with opened(make_tree(tmp_path, ARRAYS, zarr2([64, 4]))) as source:
         source.expect(list(ARRAYS))
-        assert all(spy.started[key].wait(30) for key in "abc")
-        assert not spy.started["d"].is_set()
-        read_rows(source, "d", 0, 64)  # passes over the others
-        assert all(spy.started[key].wait(30) for key in "ef")
+        assert not spy.files  # a dry run ends here
+        read_rows(source, "a", 0, 64)
+        assert all(spy.started[key].wait(30) for key in "bcd")
+        assert not spy.started["e"].is_set()
+        read_rows(source, "e", 0, 64)  # passes over the others
+        assert spy.started["f"].wait(30)
 
 
 def test_taking_turns_among_many_arrays_does_not_decode_them_again_and_again(tmp_path, spy):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from embedckpt.formats.extents import describe_box
 from embedckpt.formats.orbax.documents import COPY_AGAIN
 from embedckpt.formats.orbax.zarr import Shards, ZarrArray, grid
 from embedckpt.storage.files import Readable, Section
-from embedckpt.storage.kvstore import read_range
+from embedckpt.storage.kvstore import held, read_each, read_range
 from embedckpt.storage.location import Location
 
 CRC_SIZE = 4
@@ -34,8 +34,6 @@ class Database:
 
     folder: Location
     values: Values
-    #: The same, as a tensorstore kvstore spec.
-    spec: Mapping[str, Any]
     #: Whether its writer left out chunks that hold only the fill value.
     may_lack_chunks: bool
 
@@ -46,6 +44,8 @@ class StoredArray:
     zarr: ZarrArray
     database: Database
     prefix: str
+    #: The text of its Zarr metadata, if it is left to tensorstore.
+    metadata: str = ""
 
     def damage(self, problem: str, box: Box, file: object, found: str | None = None) -> DamagedDataError:
         key = self.tensor.key
@@ -75,44 +75,63 @@ def box_at(position: Sequence[int], block: Sequence[int], shape: Sequence[int]) 
 def locate(array: StoredArray) -> list[Chunk]:
     """All chunks of an array. One that is missing or has an impossible size is damage."""
     zarr = array.zarr
-    block = zarr.shards.shape if zarr.shards else zarr.chunk_shape
-    chunks: list[Chunk] = []
-    for position in positions(zarr.shape, block):
-        value = array.database.values.get(array.prefix + zarr.key(position))
-        if zarr.shards and value:
-            chunks += _in_shard(array, zarr.shards, position, value)
-        else:
-            chunks.append(_chunk(array, box_at(position, block, zarr.shape), value))
-    return chunks
+    places = list(positions(zarr.shape, zarr.shards.shape if zarr.shards else zarr.chunk_shape))
+    values = [array.database.values.get(array.prefix + zarr.key(position)) for position in places]
+    if zarr.shards:
+        chunks = list(_in_shards(array, zarr.shards, places, values))
+    else:
+        boxes = (box_at(position, zarr.chunk_shape, zarr.shape) for position in places)
+        chunks = [_chunk(array, box, value) for box, value in zip(boxes, values, strict=True)]
+    return _with_checksums(chunks) if zarr.crc and not zarr.unusual else chunks
 
 
 def _chunk(array: StoredArray, box: Box, value: Readable | None) -> Chunk:
     zarr = array.zarr
     if value is None and not array.database.may_lack_chunks:
         raise array.damage("lacks its chunk", box, array.database.folder)
-    if value is None or zarr.unusual:
-        return Chunk(box, value)
-    size = value.size - CRC_SIZE * zarr.crc
-    if size <= 0 or (not zarr.zstd and size != zarr.chunk_nbytes):
-        raise array.damage("has a chunk of the wrong size", box, value, f"{value.size:,} bytes")
-    return Chunk(box, Section(value, 0, size), _stored_crc(value, size)) if zarr.crc else Chunk(box, value)
+    if value is not None and not zarr.unusual:
+        size = value.size - CRC_SIZE * zarr.crc
+        if size <= 0 or (not zarr.zstd and size != zarr.chunk_nbytes):
+            raise array.damage("has a chunk of the wrong size", box, value, f"{value.size:,} bytes")
+    return Chunk(box, value)
 
 
-def _stored_crc(value: Readable, offset: int) -> int:
-    return int.from_bytes(read_range(value, offset, CRC_SIZE), "little")
+def _with_checksums(chunks: list[Chunk]) -> list[Chunk]:
+    """Take the CRC off the end of each chunk."""
+    crcs = iter(read_each([Section(c.data, c.data.size - CRC_SIZE, CRC_SIZE) for c in chunks if c.data]))
+    return [
+        Chunk(c.box, Section(c.data, 0, c.data.size - CRC_SIZE), int.from_bytes(next(crcs), "little")) if c.data else c
+        for c in chunks
+    ]
 
 
-def _in_shard(array: StoredArray, shards: Shards, shard: Sequence[int], value: Readable) -> Iterator[Chunk]:
-    zarr = array.zarr
-    whole, counts = box_at(shard, shards.shape, zarr.shape), grid(shards.shape, zarr.chunk_shape)
-    size = 16 * math.prod(counts)
-    spare = value.size - size - CRC_SIZE * shards.index_crc
-    if spare < 0:
-        raise array.damage("is cut short", whole, value, f"{value.size:,} bytes")
-    start = spare if shards.index_at_end else 0
-    index = read_range(value, start, size)
-    if shards.index_crc and CRC32C.of(index) != _stored_crc(value, start + size):
-        raise array.damage("has a shard index that fails its checksum", whole, value)
+def _in_shards(
+    array: StoredArray, shards: Shards, places: Sequence[Sequence[int]], values: Sequence[Readable | None]
+) -> Iterator[Chunk]:
+    size = 16 * math.prod(grid(shards.shape, array.zarr.chunk_shape)) + CRC_SIZE * shards.index_crc
+    indexes = [
+        Section(value, value.size - size if shards.index_at_end else 0, size) if value and value.size >= size else None
+        for value in values
+    ]
+    for position, value, stored in zip(places, values, held(indexes), strict=True):
+        whole = box_at(position, shards.shape, array.zarr.shape)
+        if value is None:
+            yield _chunk(array, whole, None)
+            continue
+        if stored is None:
+            raise array.damage("is cut short", whole, value, f"{value.size:,} bytes")
+        index = read_range(stored, 0, size)
+        if shards.index_crc:
+            index, crc = index[:-CRC_SIZE], index[-CRC_SIZE:]
+            if CRC32C.of(index) != int.from_bytes(crc, "little"):
+                raise array.damage("has a shard index that fails its checksum", whole, value)
+        yield from _in_shard(array, shards, position, value, index)
+
+
+def _in_shard(
+    array: StoredArray, shards: Shards, shard: Sequence[int], value: Readable, index: bytes
+) -> Iterator[Chunk]:
+    zarr, counts = array.zarr, grid(shards.shape, array.zarr.chunk_shape)
     entries = np.frombuffer(index, "<u8").reshape(-1, 2).tolist()
     for inner, entry in zip(positions(shards.shape, zarr.chunk_shape), entries, strict=True):
         position = [outer * count + at for outer, count, at in zip(shard, counts, inner, strict=True)]

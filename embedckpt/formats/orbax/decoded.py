@@ -1,8 +1,8 @@
 """Compressed arrays, decoded once into scratch space and then read from there by range.
 
 A thread that needs a chunk decodes it. If another thread is at it already, it decodes other chunks of
-that array meanwhile. Two background threads decode the arrays that are expected next. An array's space
-is freed once all of it has been read, or once two other arrays have been read from since.
+that array meanwhile. From the first read on, two background threads decode the arrays that are expected
+next. An array's space is freed once all of it has been read, or once two other arrays have been read from since.
 """
 
 from __future__ import annotations
@@ -11,89 +11,56 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
 
-from embedckpt.common.dtypes import Array, numpy_dtype
+from embedckpt.common import interrupts
+from embedckpt.common.dtypes import Array
 from embedckpt.common.errors import EmbedckptError, StorageError
 from embedckpt.common.interrupts import is_interrupted
-from embedckpt.formats.extents import Extent, ExtentReader, Tiling, box_size
-from embedckpt.formats.orbax.chunks import Chunk, StoredArray, locate
+from embedckpt.formats.extents import Extent, ExtentReader
+from embedckpt.formats.orbax.chunks import Chunk, StoredArray
+from embedckpt.formats.orbax.copies import Claim, Copy
 from embedckpt.formats.orbax.decoding import decode
+from embedckpt.formats.orbax.fetching import ChunkFinder, fetched
 from embedckpt.storage.files import Readable
 from embedckpt.storage.scratch import Scratch
 
 #: How many arrays are in scratch space at once: two that are being read, and one ahead.
 MOST_ARRAYS = 3
 _BACKGROUND_THREADS = 2
+_MOST_FETCHING = 4  # threads that decode from a bucket, each with a dozen MiB on their way
 _SECONDS_BETWEEN_LOOKS = 0.1  # for an interrupt, while another thread decodes
-
-
-def laid_out(array: StoredArray, chunks: Iterable[Chunk], file: Readable) -> dict[Extent[Readable], Chunk]:
-    """Where decoded chunks lie when they follow one another in a file."""
-    itemsize, offset, extents = numpy_dtype(array.tensor.dtype).itemsize, 0, {}
-    for chunk in chunks:
-        size = box_size(chunk.box) * itemsize
-        extents[Extent(array.tensor.key, chunk.box, file, offset, size)] = chunk
-        offset += size
-    return extents
-
-
-class _Copy:
-    """One array in scratch space, and how far its decoding has come."""
-
-    def __init__(self, array: StoredArray, scratch: Scratch) -> None:
-        chunks = locate(array)
-        self.array = array
-        self.file = scratch.file(str(array.database.folder))
-        self.unclaimed = laid_out(array, chunks, self.file)
-        self.tiling = Tiling(array.tensor, self.unclaimed)
-        self.outcomes: dict[Extent[Readable], BaseException | None] = {}
-        self.undecoded = len(chunks)
-        self.unread = array.tensor.size
-        self.readers = 0
-        self.decoders = 0
-        self.is_dropped = False
-
-
-@dataclass(frozen=True, slots=True)
-class _Claim:
-    copy: _Copy
-    extent: Extent[Readable]
-    chunk: Chunk
 
 
 class DecodedArrays:
     """Thread-safe. One condition guards all state; decoding and reading happen outside it."""
 
-    def __init__(self, scratch: Scratch) -> None:
+    def __init__(self, scratch: Scratch, finder: ChunkFinder) -> None:
         self._scratch = scratch
+        self._finder = finder
+        self._decoders = 0
         self._extents = ExtentReader(None)
         self._changed = threading.Condition()
-        self._in_use: dict[str, _Copy] = {}  # the least recently read comes first
-        self._ahead: dict[str, _Copy] = {}
-        self._dropped: list[_Copy] = []  # their files are yet to be closed
+        self._in_use: dict[str, Copy] = {}  # the least recently read comes first
+        self._ahead: dict[str, Copy] = {}
+        self._dropped: list[Copy] = []  # their files are yet to be closed
         self._upcoming: deque[StoredArray] = deque()
         self._order: dict[str, int] = {}  # of the expected arrays that have not been read from
         self._evicted: dict[str, int] = {}  # how much of each was still unread
         self._most_in_use = MOST_ARRAYS - 1
         self._threads: list[threading.Thread] = []
-        self._is_closed = False
+        self._closing = threading.Event()
 
     def expect(self, arrays: Sequence[StoredArray]) -> None:
+        """This starts no work: the caller may only be planning, or leave the reading to other machines."""
         with self._changed:
             self._upcoming = deque(array for array in arrays if array.tensor.key not in self._in_use)
             self._order = {array.tensor.key: index for index, array in enumerate(self._upcoming)}
-            self._look_ahead()
-            while self._upcoming and len(self._threads) < _BACKGROUND_THREADS:
-                thread = threading.Thread(target=self._work_ahead, name="embedckpt-orbax", daemon=True)
-                thread.start()
-                self._threads.append(thread)
-        self._close_dropped()
 
     def read(self, array: StoredArray, start: int, out: Array) -> None:
         with self._changed:
             copy = self._begin(array)
+            copy.note_read(start, out.size)
         try:
             if copy.undecoded:
                 self._require(copy, start, out)
@@ -109,8 +76,8 @@ class DecodedArrays:
 
     def close(self) -> None:
         """Stop within a moment. Reads that other threads have under way fail."""
+        self._closing.set()
         with self._changed:
-            self._is_closed = True
             self._upcoming.clear()
             for copies in (self._in_use, self._ahead):
                 while copies:
@@ -120,15 +87,23 @@ class DecodedArrays:
             thread.join()
         self._close_dropped()
 
-    def _begin(self, array: StoredArray) -> _Copy:
-        if self._is_closed:
+    def _begin(self, array: StoredArray) -> Copy:
+        if self._closing.is_set():
             raise _stopped(array)
         key = array.tensor.key
         known = self._in_use.pop(key, None)
-        copy = self._in_use[key] = known or self._ahead.pop(key, None) or _Copy(array, self._scratch)
+        copy = self._in_use[key] = known or self._ahead.pop(key, None) or self._new_copy(array)
         copy.readers += 1
         if not known:
             self._make_room(key)
+        while self._upcoming and len(self._threads) < _BACKGROUND_THREADS:
+            self._threads.append(threading.Thread(target=self._work_ahead, name="embedckpt-orbax", daemon=True))
+            self._threads[-1].start()
+        return copy
+
+    def _new_copy(self, array: StoredArray) -> Copy:
+        copy = Copy(array, self._finder.chunks(array), self._scratch)
+        copy.is_wanted_whole = array.tensor.key in self._order
         return copy
 
     def _make_room(self, newcomer: str) -> None:
@@ -153,10 +128,10 @@ class DecodedArrays:
         for key, array in wanted.items():
             if key not in self._ahead:
                 with suppress(EmbedckptError, OSError):  # whoever reads the array meets this again
-                    self._ahead[key] = _Copy(array, self._scratch)
+                    self._ahead[key] = self._new_copy(array)
         self._changed.notify_all()
 
-    def _drop(self, copy: _Copy) -> None:
+    def _drop(self, copy: Copy) -> None:
         copy.is_dropped = True
         self._dropped.append(copy)
 
@@ -169,64 +144,83 @@ class DecodedArrays:
         for copy in idle:
             copy.file.close()
 
-    def _require(self, copy: _Copy, start: int, window: Array) -> None:
-        for extent, _, _ in copy.tiling.pieces(start, window):
-            if extent not in copy.outcomes:
-                self._wait_for(copy, extent)
-            if error := copy.outcomes[extent]:
+    def _require(self, copy: Copy, start: int, window: Array) -> None:
+        needed = deque(dict.fromkeys(extent for extent, _, _ in copy.tiling.pieces(start, window)))
+        while needed:
+            if needed[0] not in copy.outcomes:
+                self._wait_for(copy, needed)
+            if error := copy.outcomes[needed.popleft()]:
                 raise error
 
-    def _wait_for(self, copy: _Copy, extent: Extent[Readable]) -> None:
+    def _wait_for(self, copy: Copy, needed: Sequence[Extent[Readable]]) -> None:
         while True:
             with self._changed:
-                if extent in copy.outcomes:
+                if needed[0] in copy.outcomes:
                     return
                 if copy.is_dropped or is_interrupted():
                     raise _stopped(copy.array)
-                if not copy.unclaimed:
+                if (claim := self._claim(copy, needed)) is None:
                     self._changed.wait(_SECONDS_BETWEEN_LOOKS)
                     continue
-                claim = _claim(copy, extent if extent in copy.unclaimed else None)
             self._decode(claim)
 
     def _work_ahead(self) -> None:
+        interrupts.watch(self._closing)
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._is_closed or self._next_to_decode())
-                if (copy := self._next_to_decode()) is None:
-                    return
-                claim = _claim(copy, None)
+                while (claim := self._claim_ahead()) is None:
+                    if self._closing.is_set():
+                        return
+                    self._changed.wait()
             self._decode(claim)
 
-    def _next_to_decode(self) -> _Copy | None:
-        return next((copy for copy in (*self._in_use.values(), *self._ahead.values()) if copy.unclaimed), None)
+    def _claim_ahead(self) -> Claim | None:
+        return next(filter(None, map(self._claim, (*self._in_use.values(), *self._ahead.values()))), None)
 
-    def _decode(self, claim: _Claim) -> None:
-        copy, offset = claim.copy, claim.extent.offset
-        outcome: BaseException | None = _stopped(copy.array)
+    def _claim(self, copy: Copy, needed: Sequence[Extent[Readable]] = ()) -> Claim | None:
+        is_remote = copy.array.database.folder.is_remote
+        if is_remote and self._decoders >= _MOST_FETCHING:
+            return None
+        if claim := copy.claim(needed, or_others=copy.is_wanted_whole or not is_remote):
+            self._decoders += 1
+            copy.decoders += 1
+        return claim
+
+    def _decode(self, claim: Claim) -> None:
+        copy, left = claim.copy, deque(claim.chunks)
+        failure: BaseException = _stopped(copy.array)
         try:
-            for block in decode(copy.array, claim.chunk):
-                if copy.is_dropped or is_interrupted():
-                    return
-                copy.file.write_at(offset, block)
-                offset += block.size
-            outcome = None
-        except Exception as error:  # raised in the threads that read this chunk
-            outcome = error
+            for chunk in fetched(list(claim.chunks.values())):
+                outcome = _write_decoded(copy, left[0].offset, chunk)
+                self._settle(copy, [left.popleft()], outcome)
+        except Exception as error:  # the chunks could not be fetched
+            failure = error
         finally:
             with self._changed:
-                copy.outcomes[claim.extent] = outcome
-                copy.undecoded -= outcome is None
                 copy.decoders -= 1
-                self._changed.notify_all()
+                self._decoders -= 1
+                self._settle(copy, left, failure)
             self._close_dropped()
 
+    def _settle(self, copy: Copy, extents: Iterable[Extent[Readable]], outcome: BaseException | None) -> None:
+        with self._changed:
+            for extent in extents:
+                copy.outcomes[extent] = outcome
+                copy.undecoded -= outcome is None
+            self._changed.notify_all()
 
-def _claim(copy: _Copy, extent: Extent[Readable] | None) -> _Claim:
-    """Take on one chunk: the one named, or else the first that nobody has."""
-    extent = extent or next(iter(copy.unclaimed))
-    copy.decoders += 1
-    return _Claim(copy, extent, copy.unclaimed.pop(extent))
+
+def _write_decoded(copy: Copy, offset: int, chunk: Chunk) -> BaseException | None:
+    """Returns what is to be raised in the threads that read this chunk."""
+    try:
+        for block in decode(copy.array, chunk):
+            if copy.is_dropped or is_interrupted():
+                return _stopped(copy.array)
+            copy.file.write_at(offset, block)
+            offset += block.size
+    except Exception as error:
+        return error
+    return None
 
 
 def _stopped(array: StoredArray) -> StorageError:

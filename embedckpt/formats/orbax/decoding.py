@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,8 +17,10 @@ from embedckpt.common.ranges import split
 from embedckpt.common.sizes import KIB, MIB, format_size
 from embedckpt.formats.extents import box_size, contiguous_boxes
 from embedckpt.formats.orbax.chunks import Chunk, StoredArray
-from embedckpt.storage.files import Bytes, Readable
-from embedckpt.storage.kvstore import tensorstore_failure
+from embedckpt.formats.orbax.zarr import METADATA_KEY
+from embedckpt.storage.files import Bytes, Readable, is_remote
+from embedckpt.storage.kvstore import gist, read_range
+from embedckpt.storage.read_ahead import ReadAhead
 
 #: tensorstore decodes a chunk whole, so this is the largest that may have an unusual codec.
 MAX_UNUSUAL_CHUNK = 32 * MIB
@@ -57,10 +60,12 @@ def decode(array: StoredArray, chunk: Chunk) -> Iterator[Array]:
 
 
 def _blocks(data: Readable) -> Iterator[Array]:
-    for part in split(range(data.size), _STEP):
-        block = borrow("orbax-encoded", len(part))
-        data.read_into(part.start, block)
-        yield block
+    with ExitStack() as stack:
+        source = stack.enter_context(closing(ReadAhead(data, to_the_end=True))) if is_remote(data) else data
+        for part in split(range(data.size), _STEP):
+            block = borrow("orbax-encoded", len(part))
+            source.read_into(part.start, block)
+            yield block
 
 
 def _verified(array: StoredArray, chunk: Chunk, data: Readable) -> Iterator[Array]:
@@ -132,17 +137,23 @@ def _through_tensorstore(array: StoredArray, chunk: Chunk) -> Array:
             found=f"chunks of {format_size(array.zarr.chunk_nbytes)}",
             remedy="save it again with Orbax's default settings",
         )
+    if chunk.data and chunk.data.size > 2 * MAX_UNUSUAL_CHUNK:
+        raise array.damage("has a chunk of the wrong size", chunk.box, chunk.data, f"{chunk.data.size:,} bytes")
+    # It gets only copies in memory, so whatever it fails on is in the bytes.
+    context = ts.Context()
+    memory = ts.KvStore.open({"driver": "memory"}, context=context).result()
+    memory[METADATA_KEY[array.zarr.version]] = array.metadata.encode(errors="surrogatepass")
+    if chunk.data:
+        position = [start // length for (start, _), length in zip(chunk.box, array.zarr.chunk_shape, strict=False)]
+        memory[array.zarr.key(position)] = read_range(chunk.data, 0, chunk.data.size)
     spec = {
         "driver": "zarr" if array.zarr.version == 2 else "zarr3",
-        "kvstore": {**database.spec, "path": database.spec.get("path", "") + array.prefix},
+        "kvstore": {"driver": "memory"},
         "fill_missing_data_reads": database.may_lack_chunks,
     }
     try:
-        store = ts.open(spec, read=True).result()
+        store = ts.open(spec, read=True, context=context).result()
         values = store[tuple(slice(*axis) for axis in chunk.box[: store.rank])].read(order="C").result()
     except ValueError as error:
-        raise tensorstore_failure(error, f"tensor {quoted(key)} cannot be decoded", database.folder, key) from error
-    finally:
-        if chunk.data:
-            chunk.data.read_into(0, bytearray())  # raises if the file has changed
+        raise array.damage("cannot be decoded", chunk.box, chunk.data or database.folder, gist(error)) from error
     return as_bytes(values)

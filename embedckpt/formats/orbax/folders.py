@@ -10,11 +10,12 @@ from embedckpt.formats.orbax import names
 from embedckpt.formats.orbax.documents import read_object
 from embedckpt.storage.archives import is_archive
 from embedckpt.storage.files import InputFile
-from embedckpt.storage.kvstore import OCDBT_MANIFEST
+from embedckpt.storage.kvstore import OCDBT_MANIFEST, folder_names, for_each
 from embedckpt.storage.location import Location
 from embedckpt.storage.staging import is_staging
 
 _STEP_NAME = re.compile(r"([^.].*_|_|)([0-9]{1,18})")
+_TRIED_IN_TURN = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +40,7 @@ def _is_orbax_folder(folder: Location) -> bool:
     return (
         is_checkpoint(folder)
         or any(names.UNFINISHED in name for name in folder.names())
-        or any(is_checkpoint(step.folder) for step in _steps(folder))
+        or any(is_checkpoint(step.folder) for step in sorted(_steps(folder), key=lambda each: -(each.step or 0)))
         or (folder / names.ROOT_METADATA).is_file()
     )
 
@@ -65,17 +66,21 @@ def _named(folder: Location, name: str) -> Found:
 
 
 def _steps(root: Location) -> list[Found]:
-    candidates = (_named(root / name, name) for name in root.names())
-    return [replace(each, root=root) for each in candidates if each.step is not None and each.folder.is_folder()]
+    candidates = (_named(root / name, name) for name in folder_names(root, _STEP_NAME))
+    return [replace(each, root=root) for each in candidates]
 
 
 def _is_unfinished(folder: Location) -> bool:
-    """By its name or, as in a copy from a bucket, where nothing is renamed, by its lack of any commit."""
+    """By its name or, as in a bucket or a copy from one, where nothing is renamed, by its lack of a commit."""
     if names.UNFINISHED in folder.name:
         return True
-    if (folder / names.COMMIT_MARKER).is_file():
+    if _is_marked(folder):
         return False
-    if any(map(is_staging, folder.names())):
+    entries = folder.names()
+    if any(map(is_staging, entries)):
+        return True
+    # An early Orbax marked nothing on a file system. Whoever marks a step's items marks the step too, last.
+    if folder.is_remote and any(for_each(folder, _is_marked, [folder / name for name in entries])):
         return True
     if not (folder / names.STEP_METADATA).is_file():
         return False
@@ -86,10 +91,39 @@ def _is_unfinished(folder: Location) -> bool:
     return bool(metadata.get("init_timestamp_nsecs")) and metadata.get("commit_timestamp_nsecs", 0) is None
 
 
+def _is_marked(folder: Location) -> bool:
+    return (folder / names.COMMIT_MARKER).is_file()
+
+
+def _flaw(step: Found) -> str | None:
+    """Why a manager's step cannot be read, if it cannot."""
+    folder = step.folder
+    if not is_checkpoint(folder):
+        return "unfinished" if folder.names() else "empty"
+    # In a bucket a step is built under its own name, so something has to say that it is complete.
+    is_unproven = folder.is_remote and not _is_marked(folder) and not (folder / names.STEP_METADATA).is_file()
+    return "unfinished" if is_unproven or _is_unfinished(folder) else None
+
+
+def _judged(root: Location, wanted: int | None) -> list[tuple[Found, str | None]]:
+    """The steps with their flaws. In a bucket each look is a request, so none is taken beyond the step to be read."""
+    steps = _steps(root)
+    if not root.is_remote:
+        return [(step, _flaw(step)) for step in steps]
+    judged: list[tuple[Found, str | None]] = []
+    likely = sorted({each.step or 0 for each in steps}, reverse=True)[:_TRIED_IN_TURN] if wanted is None else [wanted]
+    for number in likely:
+        judged += ((step, _flaw(step)) for step in steps if step.step == number)
+        if any(flaw is None for _, flaw in judged):
+            return judged
+    rest = [step for step in steps if step.step not in likely]
+    return [*judged, *zip(rest, for_each(root, _flaw, rest), strict=True)]
+
+
 def later_steps(root: Location, step: int) -> list[str]:
     """The names of the complete steps that a reader would take before this one."""
-    later = (each.folder for each in _steps(root) if (each.step or 0) > step)
-    return sorted(folder.name for folder in later if is_checkpoint(folder) and not _is_unfinished(folder))
+    later = [each for each in _steps(root) if (each.step or 0) > step]
+    return sorted(each.folder.name for each, flaw in zip(later, for_each(root, _flaw, later), strict=True) if not flaw)
 
 
 def unwrap(folder: Location) -> Location:
@@ -126,11 +160,9 @@ def find(location: Location, step: int | None) -> Found:
 def _choose(root: Location, wanted: int | None) -> Found:
     skipped = {name: "unfinished" for name in root.names() if names.UNFINISHED in name}
     complete = []
-    for candidate in _steps(root):
-        if not is_checkpoint(candidate.folder):
-            skipped[candidate.folder.name] = "unfinished" if candidate.folder.names() else "empty"
-        elif _is_unfinished(candidate.folder):
-            skipped[candidate.folder.name] = "unfinished"
+    for candidate, flaw in _judged(root, wanted):
+        if flaw:
+            skipped[candidate.folder.name] = flaw
         else:
             complete.append(candidate)
     complete.sort(key=lambda each: each.step or 0)

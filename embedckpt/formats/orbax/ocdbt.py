@@ -12,7 +12,7 @@ from embedckpt.common.errors import DamagedDataError, RequestError, quoted
 from embedckpt.formats.orbax.documents import COPY_AGAIN
 from embedckpt.formats.orbax.ocdbt_coding import MAX_NODE_SIZE, DataFile, Leaf, Subtree, parse_manifest, parse_node
 from embedckpt.storage.files import InputFile, Readable, Section
-from embedckpt.storage.kvstore import OCDBT_MANIFEST, Held, Lost, read_ranges
+from embedckpt.storage.kvstore import OCDBT_MANIFEST, Held, Lost, held, read_range
 from embedckpt.storage.location import Location
 
 MAX_NODES = 1_000_000
@@ -68,8 +68,8 @@ class OcdbtValues:
                 expected = f"at most {MAX_NODES:,} nodes"
                 raise RequestError("the OCDBT database is too large", file=self._label, expected=expected)
             parents, level = level, []
-            for parent, data in zip(parents, read_ranges(list(map(self._stored, parents))), strict=True):
-                node = parse_node(data, parent)
+            for parent, stored in zip(parents, held(list(map(self._stored, parents))), strict=True):
+                node = parse_node(read_range(stored, 0, stored.size), parent)
                 if isinstance(node, Leaf):
                     leaves.append(node)
                 else:

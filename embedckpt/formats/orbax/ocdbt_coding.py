@@ -107,7 +107,8 @@ class _Cursor:
         """So many varints, in the narrowest type that holds them."""
         if count > len(self._data) - self._at:
             raise ValueError("a column runs past its end")
-        data, parts = np.frombuffer(self._data, np.uint8), [np.zeros(0, np.uint8)]
+        data = np.frombuffer(self._data, np.uint8)
+        parts: list[Column] = [np.zeros(0, np.uint8)]
         while count:
             most = min(count, _AT_ONCE)
             values, size = take_varints(data[self._at : self._at + most * MAX_VARINT_SIZE], most)

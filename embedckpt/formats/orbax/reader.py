@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import lru_cache
@@ -14,18 +15,22 @@ from embedckpt.common.sizes import MIB
 from embedckpt.formats.extents import Extent, ExtentReader, Seen, Tiling, box_size, whole_box
 from embedckpt.formats.orbax import folders, names
 from embedckpt.formats.orbax.chunks import Chunk, StoredArray, locate
-from embedckpt.formats.orbax.decoded import MOST_ARRAYS, DecodedArrays, laid_out
+from embedckpt.formats.orbax.copies import laid_out
+from embedckpt.formats.orbax.decoded import MOST_ARRAYS, DecodedArrays
 from embedckpt.formats.orbax.decoding import Zeros, decode
+from embedckpt.formats.orbax.fetching import ChunkFinder, fetched
 from embedckpt.formats.orbax.step_reader import Step
 from embedckpt.storage.archives import is_archive, unpack
 from embedckpt.storage.files import InputFile, Readable
-from embedckpt.storage.kvstore import Held
+from embedckpt.storage.kvstore import Held, for_each
 from embedckpt.storage.location import Location
 from embedckpt.storage.scratch import Scratch
 
 # Compressed arrays up to this size are decoded in memory, and the last few are kept.
 _SMALL = MIB
 _SMALL_KEPT = 8
+# Where the chunks of uncompressed arrays lie is kept for about so many of them.
+_CHUNKS_KEPT = 1 << 16
 
 
 def open_reader(location: Location, step: int | None, scratch: Scratch) -> OrbaxReader:
@@ -51,10 +56,14 @@ class OrbaxReader:
             except EmbedckptError as error:
                 self._name_source(error)
                 raise
-            self._decoded = DecodedArrays(scratch)
+            self._finder = ChunkFinder()
+            self._decoded = DecodedArrays(scratch, self._finder)
             stack.callback(self._decoded.close)
             self._resources = stack.pop_all()
         self._extents = ExtentReader(CRC32C)
+        self._lock = threading.Lock()
+        self._raw: dict[str, Tiling[Readable]] = {}  # the oldest first
+        self._raw_chunks = 0
         self._small = lru_cache(_SMALL_KEPT)(self._decode_small)
 
     def _describe(self, found: folders.Found, step: Step) -> None:
@@ -82,7 +91,9 @@ class OrbaxReader:
 
     def expect(self, keys: Sequence[str]) -> None:
         """Say in which order tensors will be read, so that compressed ones can be decoded ahead of time."""
-        self._decoded.expect([self._large[key] for key in dict.fromkeys(keys) if key in self._large])
+        arrays = [self._arrays[key] for key in dict.fromkeys(keys) if key in self._arrays]
+        self._finder.expect([array for array in arrays if array.tensor.nbytes > _SMALL])
+        self._decoded.expect([array for array in arrays if array.tensor.key in self._large])
 
     def decoded_rows(self, key: str) -> int:
         """How many rows one compressed chunk has, which are decoded together. 0 if the tensor is read in place."""
@@ -110,8 +121,7 @@ class OrbaxReader:
 
     def check(self) -> None:
         try:
-            for file in self._witnesses:
-                file.check_unchanged()
+            for_each(self.location, InputFile.check_unchanged, self._witnesses)
             self._extents.check()
         except EmbedckptError as error:
             self._name_source(error)
@@ -126,12 +136,20 @@ class OrbaxReader:
         array = self._arrays[key]
         if not array.zarr.is_raw:
             return self._small(key)
-        return self._in_place.setdefault(key, Tiling(array.tensor, [_raw(array, chunk) for chunk in locate(array)]))
+        if tiling := self._raw.get(key):
+            return tiling
+        tiling = Tiling(array.tensor, [_raw(array, chunk) for chunk in self._finder.chunks(array)])
+        with self._lock:
+            if key not in self._raw:
+                while self._raw_chunks > _CHUNKS_KEPT and len(self._raw) > _SMALL_KEPT:
+                    self._raw_chunks -= len(self._raw.pop(next(iter(self._raw))).extents)
+                self._raw_chunks += len(tiling.extents)
+            return self._raw.setdefault(key, tiling)
 
     def _decode_small(self, key: str) -> Tiling[Readable]:
         array = self._arrays[key]
         chunks = locate(array)
-        data = b"".join(block.tobytes() for chunk in chunks for block in decode(array, chunk))
+        data = b"".join(block.tobytes() for chunk in fetched(chunks) for block in decode(array, chunk))
         return Tiling(array.tensor, laid_out(array, chunks, Held(str(array.database.folder), data)))
 
     def _name_source(self, error: EmbedckptError) -> None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from embedckpt.common.errors import DamagedDataError, RequestError, listed, quoted
-from embedckpt.common.sizes import MIB
+from embedckpt.common.sizes import KIB, MIB
 from embedckpt.formats.base import Contents, Tensor
 from embedckpt.formats.orbax import names
 from embedckpt.formats.orbax.documents import COPY_AGAIN, parsing, read_object, read_text, typed
@@ -17,32 +18,54 @@ from embedckpt.formats.orbax.folders import Found
 from embedckpt.formats.orbax.records import FORMAT, Attributes, Flavour, TreeNotes, stored
 from embedckpt.formats.orbax.tree_reader import Tree
 from embedckpt.storage.files import InputFile
-from embedckpt.storage.kvstore import OCDBT_MANIFEST, pin_files
+from embedckpt.storage.kvstore import OCDBT_MANIFEST, for_each, held, pin_files, read_range
+from embedckpt.storage.opening import prefetch
 from embedckpt.storage.staging import is_staging
 
 _TREE_HANDLERS = (names.STANDARD_HANDLER, names.PYTREE_HANDLER, names.V1_TREE_HANDLER)
 _NOT_KEPT = ("item_handlers", "init_timestamp_nsecs", "commit_timestamp_nsecs")
+_METADATA_FILE = re.compile(r"(^|/)(_[^/]*|\.zarray|[^/]*\.(json|pbtxt|ocdbt)|metadata|metrics|process_\d+)$")
+_LARGEST_AHEAD = 256 * KIB
 
 
 class Step:
     def __init__(self, found: Found) -> None:
         self._found = found
         #: Every file in the step's folder, by relative path.
-        self.pinned = {
-            path: file for path, file in pin_files(found.folder).items() if not is_staging(path.partition("/")[0])
-        }
-        self._trees = [
-            Tree(item, found.folder / item if item else found.folder, files) for item, files in self._items()
-        ]
+        self.pinned = pin_files(found.folder)
+        for path in [path for path in self.pinned if path[0] == "." and is_staging(path.partition("/")[0])]:
+            del self.pinned[path]
+        root = found.root / names.ROOT_METADATA if found.root else None
+        self._root_metadata = InputFile(root) if root and root.is_file() else None
+        if found.folder.is_remote:
+            self._fetch_metadata()
+        self._trees = for_each(found.folder, self._tree, self._items())
         self.arrays = [array for tree in self._trees for array in tree.arrays]
-        own = names.STEP_ENTRIES.union(names.inside(t.item, path) for t in self._trees for path in t.own_files())
+        own = {file for tree in self._trees for file in tree.own_files.values()}
         #: The files that are carried as bytes.
         self.carried = {
             path: file
             for path, file in self.pinned.items()
-            if path not in own and path.rpartition("/")[2] != names.COMMIT_MARKER
+            if file not in own and path not in names.STEP_ENTRIES and path.rpartition("/")[2] != names.COMMIT_MARKER
         }
         self.contents = self._contents()
+
+    def _fetch_metadata(self) -> None:
+        """Ask in one round trip for what opening reads. A database that points into others has only nodes in `d`."""
+        merged = {path.partition("ocdbt.process_")[0] + "d" for path in self.pinned if "ocdbt.process_" in path}
+        wanted = [
+            file
+            for path, file in self.pinned.items()
+            if (_METADATA_FILE.search(path) and "ocdbt.process_" not in path) or path.rpartition("/")[0] in merged
+        ]
+        prefetch(
+            (file, 0, file.size) for file in (*wanted, self._root_metadata) if file and file.size <= _LARGEST_AHEAD
+        )
+
+    def _tree(self, item: str) -> Tree:
+        prefix = names.inside(item, "")
+        files = {path[len(prefix) :]: file for path, file in self.pinned.items() if path.startswith(prefix)}
+        return Tree(item, self._found.folder / item if item else self._found.folder, files)
 
     def fingerprint(self) -> str:
         """An OCDBT manifest names its data for good. Plain chunks have only their sizes and times."""
@@ -51,22 +74,22 @@ class Step:
             if tree.is_ocdbt:
                 digest.update(self.pinned[names.inside(tree.item, OCDBT_MANIFEST)].read_all(MIB))
             else:
-                stamps = (self.pinned[names.inside(tree.item, path)].stamp for path in sorted(tree.own_files()))
+                stamps = (tree.own_files[path].stamp for path in sorted(tree.own_files))
                 digest.update(" ".join(stamps).encode())
+        small = held([file for file in self.carried.values() if file.size <= MIB])
         for file in self.carried.values():
-            digest.update(file.read(0, file.size) if file.size <= MIB else file.stamp.encode())
+            digest.update(read_range(next(small), 0, file.size) if file.size <= MIB else file.stamp.encode())
         digest.update(json.dumps([tensor.key for tensor in self.contents.tensors]).encode())
         return digest.hexdigest()
 
-    def _items(self) -> Iterator[tuple[str, dict[str, InputFile]]]:
-        """The folder of each tree, with the files in it. Trees can lie deep within an item, but not in a tree."""
+    def _items(self) -> Iterator[str]:
+        """The folder of each tree. Trees can lie deep within an item, but not in a tree."""
         prefixes = (path.removesuffix(names.TREE_METADATA) for path in self.pinned if _is_tree_metadata(path))
         outer = None
         for prefix in sorted(prefixes):
             if outer is None or not prefix.startswith(outer):
                 outer = prefix
-                inside = {path[len(prefix) :]: file for path, file in self.pinned.items() if path.startswith(prefix)}
-                yield prefix.rstrip("/"), inside
+                yield prefix.rstrip("/")
 
     def _contents(self) -> Contents:
         found, metadata = self._found, read_object(self.pinned.get(names.STEP_METADATA))
@@ -74,7 +97,6 @@ class Step:
             handlers = _handlers(metadata.get("item_handlers") or {})
         self._require_items(handlers)
         kept = {name: value for name, value in metadata.items() if value and name not in _NOT_KEPT}
-        root = found.root / names.ROOT_METADATA if found.root else None
         attributes = Attributes(
             self._flavour(handlers),
             found.step_prefix,
@@ -83,7 +105,7 @@ class Step:
             constants=tuple(sorted((constant for tree in self._trees for constant in tree.constants), key=repr)),
             trees={tree.item: tree.notes for tree in self._trees if tree.notes != TreeNotes()},
             step_metadata=json.dumps(kept) if kept else None,
-            root_metadata=read_text(InputFile(root)) if root and root.is_file() else None,
+            root_metadata=read_text(self._root_metadata) if self._root_metadata else None,
         )
         tensors = [array.tensor for array in self.arrays]
         tensors += [Tensor(path, "file", (), encoded_size=file.size) for path, file in self.carried.items()]

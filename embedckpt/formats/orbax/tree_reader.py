@@ -15,8 +15,8 @@ from embedckpt.formats.orbax.chunks import Database, StoredArray
 from embedckpt.formats.orbax.documents import COPY_AGAIN, parsing, read_object, read_text, typed
 from embedckpt.formats.orbax.ocdbt import OcdbtValues
 from embedckpt.formats.orbax.records import Constant, Leaf, Path, TreeNotes, stored
-from embedckpt.storage.files import InputFile
-from embedckpt.storage.kvstore import OCDBT_MANIFEST, ocdbt_spec
+from embedckpt.storage.files import InputFile, Readable
+from embedckpt.storage.kvstore import OCDBT_MANIFEST, held
 from embedckpt.storage.location import Location
 
 _WITH_DATA = ("jax.Array", "np.ndarray", "scalar", "string")
@@ -38,7 +38,6 @@ class Tree:
         self._database = Database(
             folder,
             OcdbtValues(folder, files) if self.is_ocdbt else files,
-            ocdbt_spec(folder) if self.is_ocdbt else folder.kvstore(),
             may_lack_chunks=metadata.get("store_array_data_equal_to_fill_value", False) is False,
         )
         self._shardings = read_object(files.get(names.SHARDING))
@@ -46,8 +45,11 @@ class Tree:
         self._extras = _ext_metadata(files)
         with parsing("the file", files[names.TREE_METADATA]):
             leaves = [_leaf(entry) for entry in typed(dict, metadata["tree_metadata"]).values()]
-        for path, value_type, is_stored in leaves:
-            self._add(path, value_type, is_stored)
+        keys = (names.array_prefix(names.array_name(leaf[0])) + zarr.METADATA_KEY[self._version] for leaf in leaves)
+        for leaf, file in zip(leaves, held(list(map(self._database.values.get, keys))), strict=True):
+            self._add(*leaf, file)
+        #: The files that are this tree's storage, rather than something that lies beside it.
+        self.own_files = {path: files[path] for path in self._own_files()}
         custom, rich = metadata.get("custom_metadata"), metadata.get("value_metadata_tree")
         self.notes = TreeNotes(
             None if custom is None else json.dumps(custom),
@@ -55,19 +57,20 @@ class Tree:
             None if rich is None else names.leaves_digest(leaf[:2] for leaf in leaves),
         )
 
-    def own_files(self) -> set[str]:
-        """The files that are this tree's storage, rather than something that lies beside it."""
+    def _own_files(self) -> list[str]:
         prefixes = set() if self.is_ocdbt else {array.prefix for array in self.arrays}
-        return {
+        return [
             path
             for path in self._files
-            if path.partition("/")[0] in names.TREE_ENTRIES
-            or any(path[: at + 1] in prefixes for at, character in enumerate(path) if character == "/")
-            or _DESCRIPTOR.fullmatch(path)
+            if path[: path.find("/") + 1] in prefixes
+            or path.partition("/")[0] in names.TREE_ENTRIES
             or (self.is_ocdbt and _OCDBT_FILE.fullmatch(path))
-        }
+            or any(path[: slash.end()] in prefixes for slash in re.finditer("/", path))
+            or _DESCRIPTOR.fullmatch(path)
+        ]
 
-    def _add(self, path: Path, value_type: str, is_stored: bool) -> None:
+    def _add(self, path: Path, value_type: str, is_stored: bool, file: Readable | None) -> None:
+        """`file` holds the leaf's Zarr metadata, if it has any."""
         name = names.array_name(path)
         key = names.inside(self.item, name)
         if not is_stored and value_type in _WITH_DATA:
@@ -78,23 +81,24 @@ class Tree:
             with parsing(f"the text of leaf {quoted(key)}", self._database.folder / names.STRINGS, key):
                 self.constants.append(Constant(self.item, path, value_type, typed(str, self._strings[name])))
         else:
-            self.arrays.append(self._array(key, name, path, value_type))
+            self.arrays.append(self._array(key, name, path, value_type, file))
 
-    def _array(self, key: str, name: str, path: Path, value_type: str) -> StoredArray:
+    def _array(self, key: str, name: str, path: Path, value_type: str, file: Readable | None) -> StoredArray:
         database, prefix = self._database, names.array_prefix(name)
-        file = database.values.get(prefix + zarr.METADATA_KEY[self._version])
         if file is None and value_type not in _WITH_DATA:
             raise self._unsupported(key, f"has the custom type {quoted(value_type)}")
         if file is None:
             message = f"tensor {quoted(key)} is missing"
             raise DamagedDataError(message, file=database.folder, tensor=key, remedy=COPY_AGAIN)
         with parsing(f"the Zarr metadata of tensor {quoted(key)}", file, key):
-            metadata = typed(dict, parse_json(read_text(file)))
+            text = read_text(file)
+            metadata = typed(dict, parse_json(text))
             array = zarr.parse(key, self._version, metadata, may_lack_chunks=database.may_lack_chunks)
         with parsing("the file", self._files.get(names.SHARDING)):
             sharding = typed(str, self._shardings.get(names.sharding_key(name), "")) or None
         leaf = Leaf(self.item, path, value_type, sharding, array.shape if sharding else None, self._extras.get(name))
-        return StoredArray(Tensor(key, array.dtype, array.shape, details=stored(leaf)), array, database, prefix)
+        tensor = Tensor(key, array.dtype, array.shape, details=stored(leaf))
+        return StoredArray(tensor, array, database, prefix, text if array.unusual else "")
 
     def _unsupported(self, key: str, why: str) -> RequestError:
         remedy = "restore it with Orbax, and save it again as an array"
@@ -121,11 +125,14 @@ def _key(entry: Any) -> str | int:
 
 def _ext_metadata(files: Mapping[str, InputFile]) -> dict[str, Mapping[str, Any]]:
     found: dict[str, Mapping[str, Any]] = {}
-    for path, file in files.items():
-        if path.startswith(f"{names.ARRAY_METADATA}/process_"):
-            with parsing("the file", file):
-                for entry in typed(list, read_object(file)["array_metadatas"]):
-                    array = typed(dict, typed(dict, entry)["array_metadata"])
-                    if array.get("ext_metadata"):
-                        found[typed(str, array["param_name"])] = typed(dict, array["ext_metadata"])
+    previous = None
+    for file in held([file for path, file in files.items() if path.startswith(f"{names.ARRAY_METADATA}/process_")]):
+        if (text := read_text(file)) == previous:
+            continue  # each of a job's processes writes one, and they rarely differ
+        previous = text
+        with parsing("the file", file):
+            for entry in typed(list, typed(dict, parse_json(text))["array_metadatas"]):
+                array = typed(dict, typed(dict, entry)["array_metadata"])
+                if array.get("ext_metadata"):
+                    found[typed(str, array["param_name"])] = typed(dict, array["ext_metadata"])
     return found

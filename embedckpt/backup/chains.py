@@ -11,13 +11,13 @@ import numpy as np
 
 from embedckpt.backup.records import Piece
 from embedckpt.backup.repository import as_repository
-from embedckpt.common.buffers import borrow
 from embedckpt.common.dtypes import Array, as_bytes, numpy_dtype
 from embedckpt.common.ranges import ceil_div
 from embedckpt.storage.location import Location
-from embedckpt.store.arrays import ArrayReader, Rows, StoredArray
+from embedckpt.store.arrays import ArrayReader, Rows, StoredArray, read_ahead
 from embedckpt.store.ids import Ids, StoredIds, union
 from embedckpt.store.manifest import Provenance, Segment
+from embedckpt.store.overlays import Overlay, read_overlays
 from embedckpt.store.segments import MARK_SPACING, StoredTable
 from embedckpt.store.tables import Layer
 
@@ -74,16 +74,17 @@ class Chain:
         if not len(rows):
             return
         with as_repository():
-            for layer in self.layers:
-                values = self._array(layer, layer.stored.slots[VALUES])
-                if not layer.stored.ids:
-                    count = bisect_left(rows, rows_in(layer))
-                    values.read(rows[:count], out[:count])
-                    continue
-                for patched, where in self._find(layer, rows):
-                    staged = borrow("rows", (len(patched), out.shape[1]), out.dtype)
-                    values.read(patched, staged)
-                    out[where] = staged
+            read_overlays(self._overlays(rows), out)
+
+    def _overlays(self, rows: Rows) -> Iterator[Overlay]:
+        read_ahead(self._ids(patch).near(rows) for patch in self.patches)
+        for layer in self.layers:
+            values = self._array(layer, layer.stored.slots[VALUES])
+            if layer.stored.ids:
+                yield from (Overlay(values, patched, where) for patched, where in self._find(layer, rows))
+            else:
+                count = bisect_left(rows, rows_in(layer))
+                yield Overlay(values, rows[:count], slice(count))
 
     def read_bytes(self, offset: int, out: Array) -> None:
         read_flat(self.read, self.piece.dim, self.piece.dtype, offset, out)
@@ -117,7 +118,7 @@ class Chain:
     def _array(self, layer: Layer, stored: StoredArray) -> ArrayReader:
         key = layer.segment.name, stored.name
         if key not in self._arrays:
-            self._arrays[key] = ArrayReader(layer.folder, stored, self.piece.label)
+            self._arrays.setdefault(key, ArrayReader(layer.folder, stored, self.piece.label))
         return self._arrays[key]
 
 

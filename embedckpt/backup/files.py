@@ -12,9 +12,12 @@ from embedckpt.backup.spans import Spans, outside
 from embedckpt.common.errors import ConflictError
 from embedckpt.formats.base import Reader, Tensor
 from embedckpt.formats.single_file.reading import StoredReader
-from embedckpt.storage.files import InputFile
+from embedckpt.storage.buckets import objects
+from embedckpt.storage.concurrent import concurrently
+from embedckpt.storage.files import InputFile, pin_below
 from embedckpt.storage.location import Location
 from embedckpt.storage.staging import is_staging
+from embedckpt.store.overlapping import both
 
 VARIABLES = "variables"
 GRAPH_SUFFIX = ".meta"
@@ -59,14 +62,21 @@ def _leaves(location: Location) -> Iterator[Location]:
         yield location
 
 
+def _objects(location: Location) -> list[InputFile]:
+    """The object at a location in a bucket, or those below it, from one listing."""
+    below, own = both(location, lambda: pin_below(location), lambda: objects.stat(location))
+    files = [file for path, file in below.items() if not any(map(is_staging, path.split("/")))]
+    return files or ([InputFile(location, own)] if own else [])
+
+
 class Pinned:
     """Some files and folders as they are now."""
 
     def __init__(self, locations: Iterable[Location]) -> None:
         self._locations = tuple(locations)
-        self._listing = self._list()
+        self._listing, self._objects = self._list(), self._list_objects()
         try:
-            self.files = [InputFile(leaf) for leaf in self._listing if leaf.is_file()]
+            self.files = [*(InputFile(leaf) for leaf in self._listing if leaf.is_file()), *self._objects.values()]
         except FileNotFoundError as error:
             raise _changed(error.filename) from None
         self.empty_folders = [leaf for leaf in self._listing if leaf.is_folder()]
@@ -74,13 +84,19 @@ class Pinned:
         self.unreadable = sorted(set(self._listing) - {file.location for file in self.files} - set(self.empty_folders))
 
     def _list(self) -> list[Location]:
-        return sorted({leaf for location in self._locations for leaf in _leaves(location)})
+        return sorted({leaf for location in self._locations if not location.is_remote for leaf in _leaves(location)})
+
+    def _list_objects(self) -> dict[Location, InputFile]:
+        found = concurrently(_objects, (location for location in self._locations if location.is_remote))
+        return dict(sorted({file.location: file for files in found for file in files}.items()))
 
     def check_unchanged(self) -> None:
-        if differing := set(self._list()) ^ set(self._listing):
+        now = self._list_objects()
+        if differing := {*self._list(), *now} ^ {*self._listing, *self._objects}:
             raise _changed(min(differing))
         for file in self.files:
-            file.check_unchanged()
+            if file.location not in now or now[file.location].stamp != file.stamp:
+                file.check_unchanged()
 
 
 def _changed(file: object) -> ConflictError:

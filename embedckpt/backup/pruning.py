@@ -15,6 +15,7 @@ from embedckpt.backup.snapshots import Shelf, Snapshot, by_folder
 from embedckpt.common.errors import DamagedDataError, quoted
 from embedckpt.common.sizes import MIB
 from embedckpt.store.ledger import DATA
+from embedckpt.store.overlapping import for_each
 from embedckpt.store.segments import table_of_array
 from embedckpt.store.tables import Layer
 
@@ -76,7 +77,7 @@ class Pruning:
         self._snapshots: list[Snapshot] = []
         self._merges: dict[Run, _Merge] = {}
         try:
-            self._snapshots = [shelf.open(entry) for entry in kept]
+            self._snapshots = for_each(shelf.repository, shelf.open, kept)
             self.series = replace(self.series, folders=by_folder(key for s in self._snapshots for key in s.needs()))
             self._merges = dict(self._worth_merging())
         except DamagedDataError as error:
@@ -107,12 +108,15 @@ class Pruning:
     def freed(self) -> int:
         """About how many bytes it frees. Ask before the commit, while the files are there."""
         merged = {key for run in self._merges for key in run}
-        total = 0
-        for name, numbers in self._before.folders.items():
-            folder = self._shelf.repository / DATA / name
-            gone = {n for n in numbers if n not in self.series.folders.get(name, ()) or (name, n) in merged}
-            total += sum(size_on_disk(folder / entry) for entry in folder.names() if table_of_array(entry) in gone)
-        return max(total - self.rewritten, 0)
+        home = self._shelf.repository / DATA
+
+        def freed_in(name: str) -> int:
+            kept = self.series.folders.get(name, ())
+            gone = {n for n in self._before.folders[name] if n not in kept or (name, n) in merged}
+            entries = [home / name / e for e in ((home / name).names() if gone else ()) if table_of_array(e) in gone]
+            return sum(for_each(home, size_on_disk, entries))
+
+        return max(sum(for_each(home, freed_in, self._before.folders)) - self.rewritten, 0)
 
     def merge(self, folder: NewFolder) -> None:
         """Write the merged layers, and new indexes for the snapshots that have them. A failure only frees less."""
@@ -137,7 +141,7 @@ class Pruning:
         files = folder.finish([(snapshot.form, _replaced(snapshot, instead)) for snapshot in touched.values()])
         moved = dict(zip(touched, files, strict=True))
         entries = tuple(replace(entry, index=moved.get(entry.index, entry.index)) for entry in self.series.snapshots)
-        needed = by_folder(key for entry in entries for key in self._shelf.open(entry).needs())
+        needed = by_folder(key for s in for_each(folder.location, self._shelf.open, entries) for key in s.needs())
         self.series = replace(self.series, snapshots=entries, folders=needed)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from embedckpt.backup.chains import Chain, LayerKey, make_layer
 from embedckpt.backup.records import Entry, Folder, IndexFile, Piece, SnapshotIndex
@@ -11,6 +11,7 @@ from embedckpt.backup.repository import as_repository
 from embedckpt.storage.location import Location
 from embedckpt.store.digests import read_record
 from embedckpt.store.ledger import DATA
+from embedckpt.store.overlapping import for_each
 from embedckpt.store.segments import INDEX, SegmentIndex
 from embedckpt.store.tables import Layer
 
@@ -30,13 +31,20 @@ class Shelf:
             index = read_record(SnapshotIndex, self.index_location(entry.index), entry.index.digest)
         return Snapshot(self, entry, index)
 
+    def layers(self, places: Sequence[tuple[Folder, int]]) -> list[Layer]:
+        for_each(self.repository, self._read_index, dict.fromkeys(f for f, _ in places if f not in self._layers))
+        return [self.layer(*place) for place in places]
+
     def layer(self, folder: Folder, number: int) -> Layer:
+        self._read_index(folder)
+        return self._layers[folder][number]
+
+    def _read_index(self, folder: Folder) -> None:
         if folder not in self._layers:
             location = self.repository / DATA / folder.name
             with as_repository():
                 index = read_record(SegmentIndex, location / INDEX, folder.index_digest)
             self._layers[folder] = {t.id: make_layer(location, folder.index_digest, t) for t in index.tables}
-        return self._layers[folder][number]
 
 
 class Snapshot:
@@ -55,7 +63,7 @@ class Snapshot:
 
     def chain(self, piece: Piece) -> Chain:
         if piece not in self._chains:
-            self._chains[piece] = Chain(piece, [self._shelf.layer(*place) for place in self.pieces[piece]])
+            self._chains.setdefault(piece, Chain(piece, self._shelf.layers(self.pieces[piece])))
         return self._chains[piece]
 
     def has(self, kind: str, table: str | None, name: str) -> bool:

@@ -8,6 +8,7 @@ from typing import TypeVar
 from embedckpt.common.errors import DamagedDataError
 from embedckpt.common.records import encode, from_json, parse_json
 from embedckpt.common.sizes import MIB
+from embedckpt.storage.buckets import objects
 from embedckpt.storage.files import Bytes, InputFile, write_file
 from embedckpt.storage.location import Location
 
@@ -25,11 +26,15 @@ def digest(data: Bytes) -> str:
     return hashlib.sha256(data).hexdigest()  # type: ignore[arg-type]
 
 
+def missing(location: Location) -> MissingFileError:
+    return MissingFileError("a file of the store is missing", file=location, remedy=REMEDY)
+
+
 def open_referenced(location: Location) -> InputFile:
     try:
         return InputFile(location)
     except (FileNotFoundError, NotADirectoryError):
-        raise MissingFileError("a file of the store is missing", file=location, remedy=REMEDY) from None
+        raise missing(location) from None
 
 
 def check_digest(location: Location, data: Bytes, expected: str) -> None:
@@ -44,7 +49,12 @@ def check_digest(location: Location, data: Bytes, expected: str) -> None:
 
 
 def read_checked(location: Location, expected: str) -> bytes:
-    data = open_referenced(location).read_all(MAX_METADATA_SIZE)
+    if not location.is_remote:
+        data = open_referenced(location).read_all(MAX_METADATA_SIZE)
+    elif found := objects.get(location):
+        data = found[0]
+    else:
+        raise missing(location)
     check_digest(location, data, expected)
     return data
 

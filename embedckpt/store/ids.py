@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embedckpt.common.ranges import ceil_div, split
-from embedckpt.store.arrays import ArrayReader, Rows
+from embedckpt.store.arrays import ArrayReader, Rows, read_ahead
 from embedckpt.store.segments import MARK_SPACING
 
 Ids: TypeAlias = NDArray[np.int64]
@@ -33,11 +33,18 @@ class StoredIds:
         self._array.read(rows, ids)
         return ids
 
+    def near(self, wanted: Rows) -> tuple[ArrayReader, range]:
+        """What `find` will read, for `read_ahead`."""
+        marks = self._marks_around(wanted)
+        return self._array, range(len(self))[marks.start * MARK_SPACING : marks.stop * MARK_SPACING]
+
+    def _marks_around(self, wanted: Rows) -> range:
+        return range(max(bisect_left(self._marks, wanted[0] + 1) - 1, 0), bisect_left(self._marks, wanted[-1] + 1))
+
     def find(self, wanted: Rows) -> tuple[Ids, Ids]:
         """The positions here of those ids that are also `wanted`, and their positions there."""
-        first = max(bisect_left(self._marks, wanted[0] + 1) - 1, 0)
         found = [(np.empty(0, np.int64), np.empty(0, np.int64))]
-        for marks in split(range(first, bisect_left(self._marks, wanted[-1] + 1)), _WINDOW // MARK_SPACING):
+        for marks in split(self._marks_around(wanted), _WINDOW // MARK_SPACING):
             start = bisect_left(wanted, self._marks[marks.start])
             stop = bisect_left(wanted, self._marks[marks.stop]) if marks.stop < len(self._marks) else len(wanted)
             if start < stop:
@@ -67,10 +74,14 @@ def union(lists: Sequence[StoredIds]) -> Iterator[Ids]:
     total, done = sum(map(len, lists)), [0] * len(lists)
     held = [np.empty(0, np.int64) for _ in lists]
     while True:
-        for number, ids in enumerate(lists):
-            if not len(held[number]):
-                held[number] = ids.read(done[number], done[number] + ceil_div(_WINDOW * len(ids), total))
-                done[number] += len(held[number])
+        due = {
+            number: range(len(ids))[done[number] : done[number] + ceil_div(_WINDOW * len(ids), total)]
+            for number, ids in enumerate(lists)
+            if not len(held[number])
+        }
+        read_ahead((lists[number]._array, rows) for number, rows in due.items())
+        for number, rows in due.items():
+            held[number], done[number] = lists[number].read(rows.start, rows.stop), rows.stop
         if not any(map(len, held)):
             return
         last = min(ids[-1] for ids in held if len(ids))  # what is still unread lies beyond it

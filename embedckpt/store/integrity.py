@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from embedckpt.common.buffers import borrow
 from embedckpt.common.checksums import CRC32C
@@ -13,7 +14,7 @@ from embedckpt.common.errors import DamagedDataError, quoted
 from embedckpt.common.ranges import split
 from embedckpt.common.sizes import MIB
 from embedckpt.store import zarr
-from embedckpt.store.arrays import Rows, open_file
+from embedckpt.store.array_files import ArrayFile, Rows
 from embedckpt.store.digests import REMEDY, read_checked
 from embedckpt.store.inventory import Item
 
@@ -51,19 +52,30 @@ def files_of(item: Item) -> list[int | None]:
 
 def check_file(item: Item, file: int | None) -> Fault | None:
     folder, grid = item.folder / item.array.name, item.array.grid
-    size, bad = grid.block_cells * grid.row_bytes, []
     try:
         if file is None:
             read_checked(folder / zarr.METADATA, item.array.metadata_digest)
             return None
-        source, crcs = open_file(folder, item.array, item.label, file)
-        for blocks in split(range(grid.blocks), max(_STEP // size, 1)):
-            data = borrow("store file", (len(blocks), size))
-            source.read_into(blocks.start * size, data.reshape(-1))
-            bad += [block for block, held in zip(blocks, data, strict=True) if CRC32C.of(held) != crcs[block]]
+        source = ArrayFile(folder, item.array, item.label, file)
+        bad = tuple(block for block, data, crc in _blocks_of(source) if CRC32C.of(data) != crc)
     except DamagedDataError as error:
         return Fault(item, error, file)
     if not bad:
         return None
     message = f"{quoted(item.label)} fails its checksum in {len(bad):,} of this file's {grid.blocks:,} blocks"
-    return Fault(item, DamagedDataError(message, file=source, tensor=item.label, remedy=REMEDY), file, tuple(bad))
+    return Fault(item, DamagedDataError(message, file=source.location, tensor=item.label, remedy=REMEDY), file, bad)
+
+
+def _blocks_of(file: ArrayFile) -> Iterator[tuple[int, NDArray[np.uint8], int]]:
+    """Each block's number, its bytes, and the CRC that they should have."""
+    count, size = file.stored.grid.blocks, file.block_size
+    if file.folder.is_remote:
+        file.fetch(0, whole := borrow("store file", file.size))
+        crcs = file.crcs_in(whole[file.tail_start :])
+        yield from zip(range(count), whole[: file.tail_start].reshape(count, size), crcs, strict=True)
+        return
+    source, crcs = file.open()
+    for blocks in split(range(count), max(_STEP // size, 1)):
+        data = borrow("store file", (len(blocks), size))
+        source.read_into(blocks.start * size, data.reshape(-1))
+        yield from zip(blocks, data, crcs[blocks.start : blocks.stop], strict=True)

@@ -8,16 +8,21 @@ from dataclasses import replace
 import numpy as np
 
 from embedckpt.common.dtypes import Array, numpy_dtype
+from embedckpt.common.sizes import KIB
 from embedckpt.layout.rowmap import RowMap
 from embedckpt.storage.location import Location
 from embedckpt.store.array_writer import ArrayWriter
 from embedckpt.store.grid import Grid
 from embedckpt.store.ids import Ids
+from embedckpt.store.overlapping import for_each
 from embedckpt.store.segments import MARK_SPACING, StoredTable, array_name
 
 #: The slot of a piece that says how many gradients had each row. It has one column.
 COUNTS = "counts"
 SUMS = "sums"
+
+# Files of at most this size go to a bucket at once. Each thread that writes one keeps a buffer as large.
+_SMALL_FILE = 256 * KIB
 
 
 class PatchWriter:
@@ -50,13 +55,20 @@ class PatchWriter:
         self._marks: list[int] = []
 
     def write(self, first: int, ids: Ids, slots: Mapping[str, Array]) -> None:
-        for slot, writer in self._slots.items():
-            writer.write(first, np.ascontiguousarray(slots[slot], numpy_dtype(writer.grid.dtype)))
+        def write(pair: tuple[ArrayWriter, Array]) -> None:
+            pair[0].write(first, np.ascontiguousarray(pair[1], numpy_dtype(pair[0].grid.dtype)))
+
+        arrays = [(writer, slots[slot]) for slot, writer in self._slots.items()]
         if self._ids:
-            self._ids.write(first, np.ascontiguousarray(ids, "<i8"))
+            arrays.append((self._ids, ids))
             self._marks.extend(ids[-first % MARK_SPACING :: MARK_SPACING].tolist())
+        at_once = len(arrays) if max(values.nbytes for _, values in arrays) <= _SMALL_FILE else 1
+        for start in range(0, len(arrays), at_once):
+            for_each(self.folder, write, arrays[start : start + at_once])
 
     def finish(self, stamp: str | None = None) -> StoredTable:
-        slots = {slot: writer.finish() for slot, writer in self._slots.items()}
-        ids = self._ids.finish() if self._ids else None
-        return StoredTable(self._table, slots, stamp, ids, tuple(sorted(self._marks)))
+        arrays = for_each(self.folder, ArrayWriter.finish, filter(None, (*self._slots.values(), self._ids)))
+        ids = arrays.pop() if self._ids else None
+        return StoredTable(
+            self._table, dict(zip(self._slots, arrays, strict=True)), stamp, ids, tuple(sorted(self._marks))
+        )

@@ -13,6 +13,7 @@ from embedckpt.storage.location import Location
 from embedckpt.store.arrays import ArrayReader
 from embedckpt.store.digests import read_record
 from embedckpt.store.manifest import Manifest, Provenance, Segment
+from embedckpt.store.overlapping import both, for_each
 from embedckpt.store.revisions import DATA
 from embedckpt.store.segments import INDEX, ExtrasIndex, SegmentIndex, StoredTable
 from embedckpt.store.tables import Layer, TableReader
@@ -42,16 +43,27 @@ class StoreSource:
     def table(self, table: int) -> TableReader:
         """One table by id, for reading any of its rows."""
         if table not in self._readers:
+            self._read_indexes([table])
             layers = [self._layer(segment, table) for segment in self.manifest.segments_of(table, self._shard)]
             self._readers[table] = TableReader(self.manifest.layout.tables[table], self.manifest.row_map(table), layers)
         return self._readers[table]
 
-    def _layer(self, segment: Segment, table: int) -> Layer:
-        folder = self._store / DATA / segment.name
-        if segment.name not in self._indexes:
-            index = read_record(SegmentIndex, folder / INDEX, segment.index_digest)
+    def at(self, manifest: Manifest) -> StoreSource:
+        """Another revision of the same store. No index is read twice."""
+        other = StoreSource(self._store, manifest, None, self._shard, self._allow_mixed)
+        other._indexes = {s.name: self._indexes[s.name] for s in manifest.segments if s.name in self._indexes}
+        return other
+
+    def _read_indexes(self, tables: Collection[int]) -> None:
+        def read(segment: Segment) -> None:
+            index = read_record(SegmentIndex, self._store / DATA / segment.name / INDEX, segment.index_digest)
             self._indexes[segment.name] = {stored.id: stored for stored in index.tables}
-        return Layer(folder, segment, self._indexes[segment.name][table])
+
+        segments = {s.name: s for table in tables for s in self.manifest.segments_of(table, self._shard)}
+        for_each(self._store, read, [segment for name, segment in segments.items() if name not in self._indexes])
+
+    def _layer(self, segment: Segment, table: int) -> Layer:
+        return Layer(self._store / DATA / segment.name, segment, self._indexes[segment.name][table])
 
     @cached_property
     def _extras(self) -> ExtrasIndex:
@@ -73,6 +85,7 @@ class StoreSource:
 
     @cached_property
     def catalog(self) -> Catalog:
+        both(self._store, lambda: self._read_indexes(self._tables), lambda: self._extras)
         return Catalog(
             location=self._store,
             format=STORE,

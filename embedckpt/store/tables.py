@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from embedckpt.common.buffers import borrow
 from embedckpt.common.dtypes import Array
 from embedckpt.common.errors import RequestError, listed, quoted
 from embedckpt.common.ranges import as_slice, intersect, positions
@@ -17,10 +16,11 @@ from embedckpt.layout.optimizers import GRADIENT_ACCUMULATORS
 from embedckpt.layout.rowmap import RowMap
 from embedckpt.layout.table import Table
 from embedckpt.storage.location import Location
-from embedckpt.store.arrays import ArrayReader, Rows, StoredArray
+from embedckpt.store.arrays import ArrayReader, Rows, StoredArray, read_ahead
 from embedckpt.store.ids import StoredIds, in_range
 from embedckpt.store.lineage import advanced
 from embedckpt.store.manifest import Segment
+from embedckpt.store.overlays import Overlay, read_overlays
 from embedckpt.store.segments import StoredTable
 
 
@@ -70,41 +70,38 @@ class TableReader:
     def grain(self, slot: str) -> int:
         """The rows of a band: one block of every shard."""
         grid = array.grid if self.layers and (array := self.layers[0].stored.slots.get(slot)) else None
-        return grid.rows.shards * grid.block_shape[1] if grid and grid.rows.interleaved else 1
+        return self._rows.shards * grid.block_shape[1] if grid and self._rows.interleaved else 1
 
     def read(self, slot: str, ids: Rows, out: Array) -> None:
         """Fill the contiguous `out` with the rows of these ascending ids, all of which must be loaded."""
-        if not len(ids):
-            return
-        for layer in self.layers:
-            if layer.segment.kind == "patch":
-                if slot in layer.stored.slots:
-                    self._overlay(layer, slot, *self.ids_of(layer).find(ids), out)
-            elif layer.segment.shard is None:
-                self._overlay(layer, slot, ids, slice(None), out)
-            else:
-                self._overlay(layer, slot, *_in_shard(self._rows.shard_ids(layer.segment.shard), ids), out)
+        if len(ids):
+            read_overlays(self._overlays(slot, ids, out[:1].nbytes), out)
 
-    def _overlay(self, layer: Layer, slot: str, rows: Rows, where: slice | NDArray[np.intp], out: Array) -> None:
-        if not len(rows):
-            return
-        if slot not in layer.stored.slots and slot == GRADIENT_ACCUMULATORS:
-            out[where] = self.table.initial_value(slot)
-            return
-        array = self._array(layer, layer.stored.slots[slot], slot)
-        if array.grid.row_bytes != out[:1].nbytes:
-            return  # an older dtype, in rows that a later layer covers: `dtypes` has seen to that
-        if isinstance(where, slice) and out[where].flags.c_contiguous:
-            array.read(rows, out[where])
-        else:
-            staged = borrow("rows", (len(rows), out.shape[1]), out.dtype)
-            array.read(rows, staged)
-            out[where] = staged
+    def _overlays(self, slot: str, ids: Rows, row_bytes: int) -> Iterator[Overlay]:
+        patches = (self.layers[position] for position in self._patches)
+        read_ahead(self.ids_of(patch).near(ids) for patch in patches if slot in patch.stored.slots)
+        where: slice | NDArray[np.intp]
+        for layer in self.layers:
+            stored = layer.stored.slots.get(slot)
+            if layer.segment.kind != "patch":
+                shard = layer.segment.shard
+                rows, where = (ids, slice(None)) if shard is None else _in_shard(self._rows.shard_ids(shard), ids)
+            elif stored:
+                rows, where = self.ids_of(layer).find(ids)
+            else:
+                continue
+            if not len(rows):
+                continue
+            if stored is None and slot == GRADIENT_ACCUMULATORS:
+                yield Overlay(self.table.initial_value(slot), rows, where)
+            # Another width is an older dtype, in rows that a later layer covers: `dtypes` has seen to that.
+            elif (array := self._array(layer, layer.stored.slots[slot], slot)).grid.row_bytes == row_bytes:
+                yield Overlay(array, rows, where)
 
     def _array(self, layer: Layer, stored: StoredArray, label: str) -> ArrayReader:
         key = layer.segment.name, stored.name
         if key not in self._arrays:
-            self._arrays[key] = ArrayReader(layer.folder, stored, f"{self.table.name}/{label}")
+            self._arrays.setdefault(key, ArrayReader(layer.folder, stored, f"{self.table.name}/{label}"))
         return self._arrays[key]
 
     def ids_of(self, patch: Layer) -> StoredIds:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TypeAlias
 
 from embedckpt.common.errors import ConflictError
-from embedckpt.storage.files import InputFile
+from embedckpt.storage.files import pin_below
 from embedckpt.storage.location import Location
 from embedckpt.storage.publish import sync_tree
 from embedckpt.store.digests import MissingFileError, write_record
@@ -36,6 +36,7 @@ class Draft:
         #: The bytes of rows and indexes, including those that a later change has replaced.
         self.written = 0
         self._transaction = transaction
+        self._source = StoreSource(store, base)
         self._changes: list[Change] = []
         self._folders: list[Location] = []
 
@@ -56,12 +57,14 @@ class Draft:
         return self._transaction.new_folder()
 
     def table(self, table: int) -> TableReader:
-        return StoreSource(self.store, self.manifest).table(table)
+        if self._source.manifest is not self.manifest:
+            self._source = self._source.at(self.manifest)
+        return self._source.table(table)
 
     def finish(self, folder: Location, stored: StoredTable) -> str:
         """Write the index of a new folder, and return its digest. It is made durable only if it is committed."""
         index_digest = write_record(folder / INDEX, SegmentIndex((stored,)))
-        self.written += sum(InputFile(folder / name).size for name in folder.walk())
+        self.written += sum(file.size for file in pin_below(folder).values())
         self._folders.append(folder)
         return index_digest
 

@@ -17,10 +17,11 @@ from embedckpt.common.errors import RequestError
 from embedckpt.layout.optimizers import PARAMETERS
 from embedckpt.optimizers.accumulator import reduced
 from embedckpt.storage.location import Location
-from embedckpt.store.arrays import ArrayReader
+from embedckpt.store.arrays import ArrayReader, read_ahead
 from embedckpt.store.digests import read_record
 from embedckpt.store.ids import Ids, StoredIds, union
 from embedckpt.store.manifest import Accumulator, Manifest, Piece
+from embedckpt.store.overlapping import for_each
 from embedckpt.store.patches import COUNTS, SUMS, PatchWriter
 from embedckpt.store.revisions import DATA
 from embedckpt.store.segments import INDEX, SegmentIndex, StoredTable
@@ -45,6 +46,12 @@ class _PieceReader:
         #: None if it has every row.
         self.ids = StoredIds(ids, stored.marks) if ids else None
 
+    def near(self, ids: Ids) -> list[tuple[ArrayReader, range]]:
+        """What `add_to` will read."""
+        own = [self.ids.near(ids)] if self.ids is not None else []
+        rows = own[0][1] if own else range(ids[0], ids[-1] + 1)
+        return [*own, *((array, rows) for array in self.slots.values())]
+
     def add_to(self, ids: Ids, sums: Array, counts: Array) -> None:
         """For a dense piece, the ids are consecutive."""
         rows, where = (range(ids[0], ids[-1] + 1), slice(None)) if self.ids is None else self.ids.find(ids)
@@ -63,7 +70,8 @@ class Held:
     def __init__(self, store: Location, manifest: Manifest, table: int, reduction: str = "sum") -> None:
         self.table = manifest.layout.tables[table]
         self._reduction = reduction
-        self._pieces = [_PieceReader(store, p, self.table.name) for p in manifest.accumulator(table).pieces if p.rows]
+        pieces = [piece for piece in manifest.accumulator(table).pieces if piece.rows]
+        self._pieces = for_each(store, lambda piece: _PieceReader(store, piece, self.table.name), pieces)
         self._lists = [piece.ids for piece in self._pieces if piece.ids is not None]
         self.is_dense = len(self._lists) < len(self._pieces)
         #: Whether every row was in every gradient, so that one count serves for all.
@@ -79,6 +87,7 @@ class Held:
 
     def totals(self, first: int, ids: Ids) -> dict[str, Array]:
         sums, counts = np.zeros((len(ids), self.table.dim), self.dtype), np.zeros((len(ids), 1), np.int64)
+        read_ahead(read for piece in self._pieces for read in piece.near(ids))
         for piece in self._pieces:
             piece.add_to(ids, sums, counts)
         return {SUMS: sums, COUNTS: counts}

@@ -2,7 +2,7 @@
 
 from tests.servers.environment import endpoint_variables, free_ports, isolate
 from tests.servers.objects import download, keys, new_bucket, read, remove, upload, write
-from tests.servers.proxy import Fault, Proxy
+from tests.servers.proxy import Fault, Proxy, together
 from tests.servers.running import KINDS, Server, serving
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "read",
     "remove",
     "serving",
+    "together",
     "upload",
     "write",
 ]

@@ -231,3 +231,17 @@ class _Handler(BaseHTTPRequestHandler):
     def _reset(self):
         self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self.close_connection = True
+
+
+def together(count):
+    """A rule that holds requests until `count` are there, and refuses them if so many never come at once."""
+    barrier = threading.Barrier(count, timeout=30)
+
+    def rule(request):
+        try:
+            barrier.wait()
+        except threading.BrokenBarrierError:
+            return Fault.FORBIDDEN
+        return None
+
+    return rule

@@ -2,13 +2,12 @@
 
 import http.client
 import os
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
-from tests.servers import Fault, download, keys, remove, upload
+from tests.servers import Fault, download, keys, remove, together, upload
 
 
 def test_folders_go_up_and_come_down(bucket, tmp_path):
@@ -54,12 +53,7 @@ def test_the_proxy_resets(proxy, fault):
 
 
 def test_the_proxy_holds_many_requests_at_once(proxy):
-    together = threading.Barrier(16, timeout=60)
-
-    def meet(request):
-        together.wait()
-
-    proxy.set(rule=meet)
+    proxy.set(rule=together(16))
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(ask, [proxy] * 16))
-    assert (proxy.requests, proxy.rounds) == (16, 1)
+    assert (proxy.requests, proxy.rounds, proxy.faults) == (16, 1, 0)

@@ -1,0 +1,139 @@
+"""The files of one array of a store: where rows lie in them, and what a sound one is like."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embedckpt.common.checksums import CRC32C
+from embedckpt.common.errors import DamagedDataError, quoted
+from embedckpt.storage.buckets import unchanging
+from embedckpt.storage.files import Bytes, InputFile
+from embedckpt.storage.location import Location
+from embedckpt.store import zarr
+from embedckpt.store.digests import REMEDY, check_digest, missing, open_referenced
+from embedckpt.store.grid import Grid
+
+#: Row numbers in ascending order.
+Rows: TypeAlias = range | NDArray[np.int64]
+#: The places of some rows in a file.
+Cells: TypeAlias = slice | NDArray[np.intp]
+
+# Blocks that fill at least this share of their span are read in one piece, with the others between them.
+_DENSE = 1 / 4
+
+
+@dataclass(frozen=True, slots=True)
+class StoredArray:
+    """What an index records of an array."""
+
+    #: Its folder, beside the index.
+    name: str
+    grid: Grid
+    metadata_digest: str
+    #: The digest of each file's tail, which holds the CRCs of its blocks. Empty for a file with no ids.
+    file_digests: tuple[str, ...]
+
+
+def by_file(grid: Grid, rows: Rows) -> Iterator[tuple[int, slice]]:
+    """Each file that has some of these rows, and which of them."""
+    done = 0
+    while done < len(rows):
+        file = grid.file_of(int(rows[done]))
+        stop = bisect_left(rows, grid.file_ids(file).stop, done)
+        if stop == done:
+            raise ValueError(f"row {rows[done]} is outside the array")
+        yield file, slice(done, stop)
+        done = stop
+
+
+def locate(grid: Grid, file: int, rows: Rows) -> tuple[Rows, Cells]:
+    """The blocks to read for some rows of one file, and the cells of those rows."""
+    first = grid.file_ids(file).start
+    among = slice(rows.start - first, rows[-1] + 1 - first, rows.step) if isinstance(rows, range) else rows - first
+    if grid.in_id_order and isinstance(among, slice):
+        return range(among.start // grid.block_cells, (among.stop - 1) // grid.block_cells + 1), among
+    wanted = np.asarray(among) if grid.in_id_order else grid.cells_of(file)[among]
+    blocks = range(int(wanted.min()) // grid.block_cells, int(wanted.max()) // grid.block_cells + 1)
+    if len(wanted) < _DENSE * len(blocks) * grid.block_cells:
+        touched = np.flatnonzero(np.bincount(wanted // grid.block_cells))
+        return touched if len(touched) < _DENSE * len(blocks) else blocks, wanted
+    return blocks, wanted
+
+
+def gather(cells: NDArray[np.uint8], wanted: Cells, out: NDArray[np.uint8]) -> None:
+    if isinstance(wanted, slice):
+        out[...] = cells[wanted]
+    else:
+        np.take(cells, wanted, axis=0, out=out, mode="clip")
+
+
+@dataclass(frozen=True, slots=True)
+class ArrayFile:
+    """One file of the array in `folder`, which `label` names in messages."""
+
+    folder: Location
+    stored: StoredArray
+    label: str
+    number: int
+
+    @property
+    def location(self) -> Location:
+        return self.folder / zarr.file_name(self.stored.grid, self.number)
+
+    @property
+    def block_size(self) -> int:
+        return self.stored.grid.block_cells * self.stored.grid.row_bytes
+
+    @property
+    def tail_start(self) -> int:
+        return self.stored.grid.blocks * self.block_size
+
+    @property
+    def size(self) -> int:
+        return self.tail_start + zarr.tail_size(self.stored.grid)
+
+    def open(self) -> tuple[InputFile, list[int]]:
+        """The file, and the CRCs of its blocks."""
+        source = open_referenced(self.location)
+        self._check_size(source.size)
+        return source, self.crcs_in(source.read(self.tail_start, source.size - self.tail_start))
+
+    def fetch(self, offset: int, out: NDArray[np.uint8]) -> None:
+        """Read from a file in a bucket, without opening it."""
+        if (size := unchanging.read_into(self.location, self.size, offset, out.data)) is None:
+            raise missing(self.location)
+        self._check_size(size)
+
+    def _check_size(self, size: int) -> None:
+        if size != self.size:
+            raise DamagedDataError(
+                f"a file of {quoted(self.label)} has the wrong size",
+                file=self.location,
+                tensor=self.label,
+                expected=f"{self.size:,} bytes",
+                found=f"{size:,} bytes",
+                remedy=REMEDY,
+            )
+
+    def crcs_in(self, tail: Bytes) -> list[int]:
+        check_digest(self.location, tail, self.stored.file_digests[self.number])
+        crcs: list[int] = np.frombuffer(tail, "<u4", self.stored.grid.blocks).tolist()
+        return crcs
+
+    def check_block(self, block: int, data: memoryview, expected: int) -> None:
+        if (found := CRC32C.of(data)) != expected:
+            ids = self.stored.grid.file_ids(self.number)
+            raise DamagedDataError(
+                f"{quoted(self.label)} fails its checksum within stored rows {ids.start:,} to {ids[-1]:,}",
+                file=self.location,
+                tensor=self.label,
+                expected=f"CRC-32C {expected:08x} for block {block}",
+                found=f"{found:08x}",
+                remedy=REMEDY,
+            )

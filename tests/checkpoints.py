@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tests import servers
 from tests.paths import TENSORFLOW
 
 #: The command, for tests that need a process of its own.
@@ -78,6 +79,8 @@ def random_bits(rng, *shape):
 
 
 def files_below(folder):
+    if str(folder).startswith(("s3://", "gs://")):
+        return {key: servers.read(f"{folder}/{key}") for key in servers.keys(folder)}
     return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 

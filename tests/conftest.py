@@ -65,6 +65,12 @@ def bucket(server):
     return servers.new_bucket(server)
 
 
+@pytest.fixture
+def home(request, tmp_path):
+    """Where a test keeps its store or repository: `tmp_path`, or under `places.in_both` also a bucket."""
+    return request.getfixturevalue("bucket") if getattr(request, "param", None) == "bucket" else str(tmp_path)
+
+
 @pytest.fixture(params=["folder", pytest.param("bucket", marks=pytest.mark.bucket)])
 def place(request, tmp_path):
     """Run the test twice: with the path of an empty folder, and with the URL of an empty prefix."""

@@ -13,12 +13,14 @@ from embedckpt.formats.registry import open_checkpoint
 from embedckpt.storage.location import Location
 from embedckpt.storage.scratch import Scratch
 from tests.checkpoints import random_bits, tables_in
+from tests.places import is_url, names_below
 
 
 class Model:
     """Arrays of random bits, which `snapshot` saves as an npz and backs up. `saved` has each snapshot's arrays."""
 
-    def __init__(self, rows=400, dim=8, keys=("t/parameters", "t/accumulators"), name="default", seed=0):
+    def __init__(self, rows=400, dim=8, keys=("t/parameters", "t/accumulators"), name="default", seed=0, repo="repo"):
+        self.repo = repo
         self.random, self.name, self.saved = np.random.default_rng(seed), name, {}
         self.arrays = {key: random_bits(self.random, rows, dim) for key in keys}
 
@@ -35,7 +37,7 @@ class Model:
         return path
 
     def snapshot(self, **options):
-        report = embedckpt.backup_create("repo", self.save(), name=self.name, **options)
+        report = embedckpt.backup_create(self.repo, self.save(), name=self.name, **options)
         self.saved[report.snapshot] = {key: values.copy() for key, values in self.arrays.items()}
         return report
 
@@ -60,15 +62,17 @@ def opened_snapshots(repository="repo"):
 
 def litter(repository="repo"):
     """Whatever is in or beside a repository that no snapshot needs."""
-    needed, home = {key for snapshot in opened_snapshots(repository) for key in snapshot.needs()}, Path(repository)
+    needed = {key for snapshot in opened_snapshots(repository) for key in snapshot.needs()}
     folders = {folder for folder, _ in needed}
-    entries = (path for path in home.glob("data/*/*") if path.name != "index.json")
+
+    def is_needed(folder, entry="index.json", *_):
+        return folder in folders and (entry == "index.json" or (folder, int(entry.partition(".")[0])) in needed)
+
+    own = ("repository.json", "repository.json.lock", "leases", "leases/lock", "data")
+    names = (name for name in names_below(repository) if name not in own)
     return [
-        *(path for path in home.glob("data/*") if path.name not in folders),
-        *(path for path in entries if (path.parent.name, int(path.name.partition(".")[0])) not in needed),
-        *home.glob("*.next"),
-        *home.glob("leases/*.json"),
-        *home.parent.rglob(".embedckpt*"),
+        *(name for name in names if not (name.startswith("data/") and is_needed(*name.split("/")[1:]))),
+        *(() if is_url(repository) else Path(repository).parent.rglob(".embedckpt*")),
     ]
 
 

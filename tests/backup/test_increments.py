@@ -12,13 +12,14 @@ from embedckpt.backup.changes import differing_rows
 from embedckpt.backup.spans import outside
 from tests.backup.helpers import Model, flip, ids_in, litter, opened_snapshots, restored, size_of
 from tests.checkpoints import assert_same_bits, files_below, random_bits
+from tests.places import in_both
 
 pytestmark = pytest.mark.usefixtures("cli")
 
 
 def assert_all_restore(model):
-    for snapshot in ids_in(name=model.name):
-        assert_same_bits(restored(snapshot), model.saved[snapshot])
+    for snapshot in ids_in(model.repo, name=model.name):
+        assert_same_bits(restored(snapshot, model.repo), model.saved[snapshot])
 
 
 def test_differing_rows_sees_any_bit_at_any_width():
@@ -52,14 +53,15 @@ def test_one_row_in_a_hundred_adds_little_more_than_that():
     assert_all_restore(model)
 
 
-def test_patches_span_many_windows_and_files(monkeypatch):
+@in_both
+def test_patches_span_many_windows_and_files(monkeypatch, repo):
     monkeypatch.setattr(windows, "_MOST_ROWS", 3001)
-    model = Model(60_000, 4)
+    model = Model(60_000, 4, repo=repo)
     model.snapshot()
     assert model.train(17_000).snapshot().slots[0].stored_rows == 17_000
     assert model.train(0, ids=[0, 3000, 3001, 59_999]).snapshot().slots[0].stored_rows == 4
     assert_all_restore(model)
-    embedckpt.backup_prune("repo", keep_last=1)
+    embedckpt.backup_prune(repo, keep_last=1)
     assert_all_restore(model)
 
 
@@ -106,12 +108,13 @@ def grow(model, count):
     return model
 
 
-def test_a_table_that_grows_costs_its_new_rows(cli):
-    model = Model(keys=("t/parameters",))
+@in_both
+def test_a_table_that_grows_costs_its_new_rows(cli, repo):
+    model = Model(keys=("t/parameters",), repo=repo)
     model.snapshot()
     report = grow(model.train(3), 20).snapshot()
     assert ([(s.rows, s.changed_rows, s.stored_rows) for s in report.slots], report.warnings) == ([(420, 23, 23)], ())
-    cli("convert", "repo", "mod", "--to", "tf", "--sharding", "mod", "--num-shards", 7)
+    cli("convert", repo, "mod", "--to", "tf", "--sharding", "mod", "--num-shards", 7)
     cli("diff", "mod", model.save())
     assert model.snapshot().unchanged
     model.arrays["t/parameters"] = model.arrays["t/parameters"][:390]

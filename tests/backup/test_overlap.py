@@ -14,6 +14,7 @@ from embedckpt.store import leases
 from embedckpt.store.leases import Claim
 from tests.backup.helpers import Model, ids_in, litter, restored
 from tests.checkpoints import Case, assert_same_bits
+from tests.places import in_both
 
 pytestmark = pytest.mark.usefixtures("cli")
 
@@ -31,56 +32,60 @@ def meanwhile(action):
     return embedckpt.Resources(threads=1, progress=progress)
 
 
-def holding(series):
-    return Repository(Location("repo")).writing("backup create", Claim((), series=(series,)))
+def holding(repo, series):
+    return Repository(Location(repo)).writing("backup create", Claim((), series=(series,)))
 
 
-def test_a_writer_of_the_same_series_is_named(cli):
-    (model := Model()).snapshot()
-    with holding("default"):
-        for command in (["create", "repo", model.save()], ["prune", "repo", "--keep-last", 1]):
+@in_both
+def test_a_writer_of_the_same_series_is_named(cli, repo):
+    (model := Model(repo=repo)).snapshot()
+    with holding(repo, "default"):
+        for command in (["create", repo, model.save()], ["prune", repo, "--keep-last", 1]):
             assert f"`backup create`, process {os.getpid()}" in cli("backup", *command, code=4).err
-        cli("backup", "create", "repo", model.save(), "--name", "other")
-        cli("backup", "prune", "repo", "--keep-last", 1, "--name", "other")
-        cli("backup", "restore", "repo", "out.npz", "--name", "default")
+        cli("backup", "create", repo, model.save(), "--name", "other")
+        cli("backup", "prune", repo, "--keep-last", 1, "--name", "other")
+        cli("backup", "restore", repo, "out.npz", "--name", "default")
 
 
-def test_a_writer_can_wait(cli):
-    (model := Model()).snapshot()
-    held = holding("default")
+def test_a_writer_can_wait(cli, repo):
+    (model := Model(repo=repo)).snapshot()
+    held = holding(repo, "default")
     held.__enter__()
     threading.Timer(0.3, held.__exit__, (None, None, None)).start()
-    cli("backup", "create", "repo", model.save(), "--wait", 60)
-    assert len(ids_in()) == 2
+    cli("backup", "create", repo, model.save(), "--wait", 60)
+    assert len(ids_in(repo)) == 2
 
 
-def test_series_are_written_at_once():
-    first, second = Model(name="a"), Model(name="b", seed=1)
+@in_both
+def test_series_are_written_at_once(repo):
+    first, second = Model(name="a", repo=repo), Model(name="b", seed=1, repo=repo)
     first.snapshot(resources=meanwhile(second.snapshot))
     for model in (first, second):
-        assert_same_bits(restored(None, name=model.name), model.arrays)
-    assert not litter()
+        assert_same_bits(restored(None, repo, name=model.name), model.arrays)
+    assert not litter(repo)
 
 
-def test_the_commit_refuses_a_writer_that_the_lock_missed(monkeypatch):
+@in_both
+def test_the_commit_refuses_a_writer_that_the_lock_missed(monkeypatch, repo):
     monkeypatch.setattr(Claim, "overlaps", lambda *_: False)
-    (model := Model()).snapshot()
+    (model := Model(repo=repo)).snapshot()
     shutil.copy(model.train(3).save(), "late.npz")
     with pytest.raises(embedckpt.ConflictError):
-        embedckpt.backup_create("repo", "late.npz", resources=meanwhile(model.train(3).snapshot))
-    assert ids_in() == list(model.saved)
-    assert not litter()
+        embedckpt.backup_create(repo, "late.npz", resources=meanwhile(model.train(3).snapshot))
+    assert ids_in(repo) == list(model.saved)
+    assert not litter(repo)
 
 
-def test_a_restore_outlives_a_prune_of_its_snapshot():
-    model, reports = Model(), []
+@in_both
+def test_a_restore_outlives_a_prune_of_its_snapshot(repo):
+    model, reports = Model(repo=repo), []
     old = [model.train(count).snapshot().snapshot for count in (0, 5, 400)][1]
-    prune = meanwhile(lambda: reports.append(embedckpt.backup_prune("repo", keep_last=1)))
-    assert_same_bits(restored(old, resources=prune), model.saved[old])
-    assert old not in ids_in()
+    prune = meanwhile(lambda: reports.append(embedckpt.backup_prune(repo, keep_last=1)))
+    assert_same_bits(restored(old, repo, resources=prune), model.saved[old])
+    assert old not in ids_in(repo)
     assert "backup restore" in reports[0].warnings[0]
-    embedckpt.backup_prune("repo", keep_last=1)
-    assert not litter()
+    embedckpt.backup_prune(repo, keep_last=1)
+    assert not litter(repo)
 
 
 def test_a_restore_without_a_lease_is_told_to_try_again(monkeypatch):

@@ -17,6 +17,7 @@ from embedckpt.backup.folders import NewFolder
 from embedckpt.backup.retention import reasons_to_keep
 from tests.backup.helpers import Model, ids_in, litter, restored, size_of
 from tests.checkpoints import assert_same_bits, files_below
+from tests.places import in_both
 
 pytestmark = pytest.mark.usefixtures("cli")
 
@@ -88,15 +89,16 @@ def test_a_policy_is_needed(cli):
     assert len(ids_in()) == 1
 
 
-def test_each_series_is_pruned_on_its_own(cli):
-    rare, busy = Model(name="rare"), Model(name="busy", seed=1)
+@in_both
+def test_each_series_is_pruned_on_its_own(cli, repo):
+    rare, busy = Model(name="rare", repo=repo), Model(name="busy", seed=1, repo=repo)
     made = [model.train(2).snapshot().snapshot for model in (rare, rare, busy, busy, busy)]
-    cli("backup", "prune", "repo", "--keep-last", 2, "--name", "busy")
-    assert ids_in() == [*made[:2], *made[3:]]
-    cli("backup", "prune", "repo", "--keep-last", 1)
-    assert ids_in() == [made[1], made[4]]
-    cli("backup", "restore", "repo", "out.npz", code=2)
-    assert_same_bits(restored(None, name="rare"), rare.arrays)
+    cli("backup", "prune", repo, "--keep-last", 2, "--name", "busy")
+    assert ids_in(repo) == [*made[:2], *made[3:]]
+    cli("backup", "prune", repo, "--keep-last", 1)
+    assert ids_in(repo) == [made[1], made[4]]
+    cli("backup", "restore", repo, "out.npz", code=2)
+    assert_same_bits(restored(None, repo, name="rare"), rare.arrays)
 
 
 def test_rows_hidden_in_a_base_are_freed_when_that_is_worth_it(monkeypatch):

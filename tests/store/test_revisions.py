@@ -15,15 +15,15 @@ from embedckpt.store import leases, revisions
 from embedckpt.store.leases import Claim
 from embedckpt.store.manifest import seal
 from tests.checkpoints import FOUR, assert_same_bits, files_below, tables_in
-
-STORE = Location("store")
+from tests.places import in_both
 
 
 @pytest.fixture(autouse=True)
-def store(cli):
-    cli("configure", "store", "--layout", FOUR.config)
-    cli("load", "store", FOUR.path)
+def store(cli, home):
+    cli("configure", f"{home}/store", "--layout", FOUR.config)
+    cli("load", f"{home}/store", FOUR.path)
     np.savez("new.npz", **{key: values + 1 for key, values in FOUR.expected.items()})
+    return f"{home}/store"
 
 
 def midway(action):
@@ -39,41 +39,45 @@ def no_leases(monkeypatch, code=errno.EROFS):
     monkeypatch.setattr(leases, "HeldFile", refuse)
 
 
-def test_a_writer_of_the_same_rows_is_named_and_others_go_ahead(cli):
-    with revisions.writing(STORE, "load", Claim((0,), 1), revisions.head(STORE)):
-        assert "`load`, process" in cli("load", "store", FOUR.path, code=4).err
-        cli("load", "store", FOUR.path, "--num-shards", 4, "--shard-id", 1, "--wait", 0.2, code=4)
-        cli("load", "store", FOUR.path, "--num-shards", 4, "--shard-id", 2)
-        cli("load", "store", FOUR.path, "--table-name", "item")
-        cli("retrieve", "store", "all.npz")
+@in_both
+def test_a_writer_of_the_same_rows_is_named_and_others_go_ahead(cli, store):
+    with revisions.writing(Location(store), "load", Claim((0,), 1), revisions.head(Location(store))):
+        assert "`load`, process" in cli("load", store, FOUR.path, code=4).err
+        cli("load", store, FOUR.path, "--num-shards", 4, "--shard-id", 1, "--wait", 0.2, code=4)
+        cli("load", store, FOUR.path, "--num-shards", 4, "--shard-id", 2)
+        cli("load", store, FOUR.path, "--table-name", "item")
+        cli("retrieve", store, "all.npz")
 
 
-def test_wait_outlasts_another_writer(cli):
+@in_both
+def test_wait_outlasts_another_writer(cli, store):
     holding = threading.Event()
 
     def hold():
-        with revisions.writing(STORE, "load", Claim((0,)), revisions.head(STORE)):
+        with revisions.writing(Location(store), "load", Claim((0,)), revisions.head(Location(store))):
             holding.set()
             threading.Event().wait(0.3)
 
     holder = threading.Thread(target=hold)
     holder.start()
     holding.wait()
-    commit = cli("load", "store", "new.npz", "--wait", 60, "--json").json["commit"]
+    commit = cli("load", store, "new.npz", "--wait", 60, "--json").json["commit"]
     holder.join()
-    assert revisions.head(STORE).commit == commit
+    assert revisions.head(Location(store)).commit == commit
 
 
-def test_the_swap_alone_stops_an_overlapping_commit(monkeypatch):
+@in_both
+def test_the_swap_alone_stops_an_overlapping_commit(monkeypatch, store):
     monkeypatch.setattr(Claim, "overlaps", lambda *_: False)
     with pytest.raises(ConflictError, match="committed"):
-        embedckpt.load("store", FOUR.path, resources=midway(lambda: embedckpt.load("store", "new.npz")))
-    embedckpt.retrieve("store", "all.npz")
+        embedckpt.load(store, FOUR.path, resources=midway(lambda: embedckpt.load(store, "new.npz")))
+    embedckpt.retrieve(store, "all.npz")
     assert_same_bits(tables_in("all.npz"), tables_in("new.npz"))
 
 
-def test_a_reader_keeps_its_revision_while_a_load_replaces_it():
-    embedckpt.retrieve("store", "all.npz", resources=midway(lambda: embedckpt.load("store", "new.npz")))
+@in_both
+def test_a_reader_keeps_its_revision_while_a_load_replaces_it(store):
+    embedckpt.retrieve(store, "all.npz", resources=midway(lambda: embedckpt.load(store, "new.npz")))
     assert_same_bits(tables_in("all.npz"), FOUR.expected)
 
 
@@ -151,6 +155,7 @@ def test_the_root_of_a_new_volume_can_become_a_store():
     assert embedckpt.configure("volume", layout=FOUR.config).created
 
 
-def test_a_snapshot_of_a_store_shows_its_placement():
-    embedckpt.backup_create("repo", "store")
-    assert embedckpt.inspect("repo").placement == embedckpt.inspect("store").placement
+@in_both
+def test_a_snapshot_of_a_store_shows_its_placement(store):
+    embedckpt.backup_create("repo", store)
+    assert embedckpt.inspect("repo").placement == embedckpt.inspect(store).placement

@@ -12,6 +12,7 @@ from embedckpt.optimizers.step import step_rows
 from embedckpt.storage.location import Location
 from embedckpt.store.revisions import head
 from tests.checkpoints import tables_in
+from tests.places import is_url, names_below
 
 SETTINGS = {
     "sgd": {"learning_rate": 0.5},
@@ -30,10 +31,11 @@ PLACEMENTS = ["", MOD, MOD.replace("mod", "div"), 'sharding = "sparsecore"\nnum_
 class Store:
     """A loaded store. `tables` maps a name to (rows, dim, optimizer), and `model` is what it should hold."""
 
-    def __init__(self, folder, tables=None, placement=MOD, dtype=np.float32, load=True):
+    def __init__(self, folder, tables=None, placement=MOD, dtype=np.float32, load=True, home=None):
         self.folder, self.tables, self.files = Path(folder), tables or {"t": (50, 3, "ftrl")}, 0
         self.folder.mkdir(exist_ok=True)
-        self.path, self.random = self.folder / "store", np.random.default_rng(0)
+        self.path = f"{home}/store" if is_url(home) else self.folder / "store"
+        self.random = np.random.default_rng(0)
         layout, self.model = placement, {}
         for name, (rows, dim, optimizer) in self.tables.items():
             settings = ", ".join(f"{key} = {value}" for key, value in SETTINGS[optimizer].items())
@@ -91,4 +93,5 @@ class Store:
         return sum(file.stat().st_size for file in self.path.rglob("*") if file.is_file())
 
     def assert_tidy(self):
-        assert {folder.name for folder in (self.path / "data").iterdir()} == set(self.manifest.references())
+        assert {name.split("/")[0] for name in names_below(f"{self.path}/data")} == set(self.manifest.references())
+        assert not is_url(self.path) or names_below(f"{self.path}/leases") == []

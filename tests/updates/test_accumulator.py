@@ -11,12 +11,13 @@ from embedckpt.updates import draft
 from embedckpt.updates.held import MOST_PIECES
 from tests.checkpoints import assert_same_bits, files_below
 from tests.paths import TENSORFLOW
+from tests.places import in_both
 from tests.updates.stores import Store
 
 
 @pytest.fixture
-def store(tmp_path):
-    return Store(tmp_path, {"t": (6, 1, "ftrl"), "u": (1, 2, "sgd")})
+def store(tmp_path, home):
+    return Store(tmp_path, {"t": (6, 1, "ftrl"), "u": (1, 2, "sgd")}, home=home)
 
 
 @pytest.fixture
@@ -70,6 +71,7 @@ def test_a_repeated_id_is_summed_and_counts_once(call, store):
     assert np.load("out.npz")["gradients"].tolist() == [[3]]
 
 
+@in_both
 def test_take_and_update_are_one_commit(call, store):
     call("apply", rows(store, {1: 4}), "--local-step", 0)
     call("apply", store.dense(np.full((6, 1), 2, np.float16)), "--local-step", 0)
@@ -96,6 +98,7 @@ def test_a_dense_gradient_in_fortran_order_and_many_windows(tmp_path):
         embedckpt.accumulator_apply(store.path, store.dense(gradient), local_step=1, **options)
 
 
+@in_both
 def test_setting_the_step_and_loading_keep_what_is_held(call, store):
     gradient = rows(store, {1: 1})
     call("apply", gradient, "--local-step", 0)
@@ -168,6 +171,7 @@ def before_the_commit(monkeypatch):
     return arrange
 
 
+@in_both
 def test_an_apply_checks_its_conditions_again_at_the_commit(call, store, before_the_commit):
     apply = "apply", rows(store, {1: 1}), "--local-step", 0
     before_the_commit(lambda: call(*apply, "--once", "k"))
@@ -177,6 +181,7 @@ def test_an_apply_checks_its_conditions_again_at_the_commit(call, store, before_
     store.assert_tidy()
 
 
+@in_both
 def test_a_take_that_meets_an_apply_withdraws_its_output(call, store, tmp_path, before_the_commit):
     apply = "apply", rows(store, {1: 1}), "--local-step", 0
     take = "take", "--num-required", 1, "--reduction", "sum", "--output", "out.npz", "--update"

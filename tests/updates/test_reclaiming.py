@@ -10,7 +10,8 @@ from embedckpt.store.inventory import inventory
 from embedckpt.store.segments import MARK_SPACING, write_array
 from embedckpt.updates.reclaim import FAN_IN, to_merge
 from tests.checkpoints import assert_same_bits, files_below
-from tests.updates.stores import PLACEMENTS, Store
+from tests.places import in_both, is_url, names_below
+from tests.updates.stores import MOD, PLACEMENTS, Store
 
 
 def test_a_thousand_rows_write_about_their_own_size(tmp_path):
@@ -102,8 +103,9 @@ def test_shards_of_one_state_belong_together_however_it_is_kept(tmp_path):
         store.retrieved()
 
 
-def test_mixed_shards_stay_mixed(cli, tmp_path):
-    store = Store(tmp_path)
+@in_both
+def test_mixed_shards_stay_mixed(cli, tmp_path, home):
+    store = Store(tmp_path, home=home)
     other = {key: values + 1 for key, values in store.model.items()}
     embedckpt.load(store.path, store.save(**other), num_shards=3, shard_id=1)
     for key, values in other.items():
@@ -130,13 +132,19 @@ def test_ids_by_window(tmp_path, monkeypatch, seed):
             np.testing.assert_array_equal(own.find(wanted), np.intersect1d(ids, wanted, return_indices=True)[1:])
 
 
-@pytest.mark.parametrize(("seed", "placement"), list(enumerate(PLACEMENTS)))
-def test_random_work_against_a_dict_of_arrays(tmp_path, seed, placement):
-    store = Store(tmp_path, {"t": (900, 3, "ftrl"), "u": (41, 2, "momentum")}, placement)
+@pytest.mark.parametrize(
+    ("seed", "placement", "home"),
+    [*((*case, "folder") for case in enumerate(PLACEMENTS)), pytest.param(1, MOD, "bucket", marks=pytest.mark.bucket)],
+    indirect=["home"],
+)
+def test_random_work_against_a_dict_of_arrays(tmp_path, seed, placement, home):
+    store = Store(tmp_path, {"t": (900, 3, "ftrl"), "u": (41, 2, "momentum")}, placement, home=home)
     random, initial = np.random.default_rng(seed), dict(np.load(store.initial))
     held, steps, shards = {"t": [], "u": []}, {"t": 0, "u": 0}, store.manifest.layout.placement.num_shards
     actions = ["update", "apply", "take", "compact", "load", "load shard"]
-    for number, action in enumerate(random.choice(actions, 35, p=[0.4, 0.35, 0.1, 0.03, 0.04, 0.08])):
+    for number, action in enumerate(
+        random.choice(actions, 10 if is_url(home) else 35, p=[0.4, 0.35, 0.1, 0.03, 0.04, 0.08])
+    ):
         table = str(random.choice(["t", "u"], p=[0.75, 0.25]))
         rows, dim, _ = store.tables[table]
         if action == "update":
@@ -176,4 +184,8 @@ def test_random_work_against_a_dict_of_arrays(tmp_path, seed, placement):
             store.assert_tidy()
     folders = inventory(Location(str(store.path)), store.manifest)
     listed = {f"{item.folder}/{item.array.name}" for folder in folders for item in folder.items()}
-    assert listed == {str(file.parent) for file in store.path.rglob("zarr.json")}
+    assert listed == {
+        f"{store.path}/{name}".removesuffix("/zarr.json")
+        for name in names_below(store.path)
+        if name.endswith("zarr.json")
+    }

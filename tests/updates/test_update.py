@@ -11,14 +11,15 @@ from embedckpt.store.once import MOST_RECENT
 from tests.checkpoints import assert_same_bits, files_below
 from tests.optimizers.batches import CSR_ARRAYS
 from tests.optimizers.test_ftrl_op import example
+from tests.places import in_both
 from tests.updates.stores import PLACEMENTS, SETTINGS, Store
 
 TWO = {"t": (50, 3, "ftrl"), "u": (40, 2, "momentum")}
 
 
 @pytest.fixture
-def store(tmp_path):
-    return Store(tmp_path)
+def store(tmp_path, home):
+    return Store(tmp_path, home=home)
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
@@ -134,6 +135,7 @@ def test_a_damaged_batch(cli, store, ids, factor):
     assert_same_bits(store.retrieved(), store.model)
 
 
+@in_both
 def test_a_dry_run_checks_the_batches_and_writes_nothing(cli, store):
     before = files_below(store.path)
     report = cli("update", store.path, store.save(**ROWS), "--dry-run", "--once", "k", "--json").json
@@ -159,6 +161,7 @@ def test_a_batch_too_large_to_sort_is_refused_and_a_sorted_one_is_streamed(cli, 
     assert_same_bits(store.retrieved(), store.model)
 
 
+@in_both
 def test_another_writer(cli, store):
     batch = store.batch()
     with revisions.writing(Location(str(store.path)), "load", Claim((0,), 1), store.manifest):
@@ -167,6 +170,7 @@ def test_another_writer(cli, store):
     assert_same_bits(store.retrieved(), store.model)
 
 
+@in_both
 def test_once(cli, store):
     batch = store.batch()
     cli("update", store.path, batch, "--once", "k")
@@ -203,8 +207,9 @@ def test_the_entries_that_stores_keep_never_change(tmp_path):
 
 
 @pytest.mark.parametrize("by_shard", [False, True])
-def test_loading_a_table_anew_forgets_only_its_keys(tmp_path, by_shard):
-    store = Store(tmp_path, TWO)
+@in_both
+def test_loading_a_table_anew_forgets_only_its_keys(tmp_path, by_shard, home):
+    store = Store(tmp_path, TWO, home=home)
     batches = [store.batch(), store.batch(table="u")]
     embedckpt.update(store.path, batches, once="k")
     for shard in [{"num_shards": 3, "shard_id": k} for k in range(3)] if by_shard else [{}]:

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture
+def repo(home):
+    return f"{home}/repo"

@@ -17,7 +17,7 @@ from embedckpt.formats.extents import describe_box
 from embedckpt.formats.orbax.documents import COPY_AGAIN
 from embedckpt.formats.orbax.zarr import Shards, ZarrArray, grid
 from embedckpt.storage.files import Readable, Section
-from embedckpt.storage.kvstore import held, read_each, read_range
+from embedckpt.storage.kvstore import GROUP_SIZE, held, read_each, read_range
 from embedckpt.storage.location import Location
 
 CRC_SIZE = 4
@@ -72,11 +72,16 @@ def box_at(position: Sequence[int], block: Sequence[int], shape: Sequence[int]) 
     return tuple((at * step, min((at + 1) * step, length)) for at, step, length in axes) or ((0, 1),)
 
 
-def locate(array: StoredArray) -> list[Chunk]:
-    """All chunks of an array. One that is missing or has an impossible size is damage."""
+def locate(array: StoredArray, *, fetch: bool = False) -> list[Chunk]:
+    """All chunks of an array. One that is missing or has an impossible size is damage.
+
+    With `fetch`, those of a small array in a bucket are brought into memory.
+    """
     zarr = array.zarr
     places = list(positions(zarr.shape, zarr.shards.shape if zarr.shards else zarr.chunk_shape))
     values = [array.database.values.get(array.prefix + zarr.key(position)) for position in places]
+    if fetch and sum(value.size for value in values if value) <= GROUP_SIZE:
+        values = list(held(values))
     if zarr.shards:
         chunks = list(_in_shards(array, zarr.shards, places, values))
     else:

@@ -42,7 +42,7 @@ class ChunkFinder:
                 arrays = self._with_those_due(array)
                 found = zip((each.tensor.key for each in arrays), concurrently(_found, arrays), strict=True)
                 self._batches = [*self._batches[-1:], dict(found)]
-            chunks = next((batch.pop(key) for batch in self._batches if key in batch), None)
+            chunks = next((batch[key] for batch in self._batches if key in batch), None)
         return chunks or locate(array)
 
     def _with_those_due(self, first: StoredArray) -> list[StoredArray]:
@@ -62,8 +62,6 @@ def _is_fetched_whole(array: StoredArray) -> bool:
 
 def _found(array: StoredArray) -> list[Chunk] | None:
     try:
-        chunks = locate(array)
+        return locate(array, fetch=_is_fetched_whole(array))
     except DamagedDataError:
         return None  # whoever reads the array meets this again
-    size = sum(chunk.data.size for chunk in chunks if chunk.data)
-    return list(fetched(chunks)) if _is_fetched_whole(array) and size <= 2 * LARGEST_HELD else chunks

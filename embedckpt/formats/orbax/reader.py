@@ -18,7 +18,7 @@ from embedckpt.formats.orbax.chunks import Chunk, StoredArray, locate
 from embedckpt.formats.orbax.copies import laid_out
 from embedckpt.formats.orbax.decoded import MOST_ARRAYS, DecodedArrays
 from embedckpt.formats.orbax.decoding import Zeros, decode
-from embedckpt.formats.orbax.fetching import ChunkFinder, fetched
+from embedckpt.formats.orbax.fetching import ChunkFinder
 from embedckpt.formats.orbax.step_reader import Step
 from embedckpt.storage.archives import is_archive, unpack
 from embedckpt.storage.files import InputFile, Readable
@@ -76,7 +76,7 @@ class OrbaxReader:
         self._in_place: dict[str, Tiling[Readable]] = {
             tensor.key: Tiling(tensor, [Extent(tensor.key, whole_box(tensor), file, 0, file.size)])
             for tensor in self.contents.tensors
-            if (file := step.carried.get(tensor.key))
+            if (file := step.fetched.get(tensor.key) or step.carried.get(tensor.key))
         }
         if self._archive:
             self._witnesses = [self._archive]
@@ -148,8 +148,8 @@ class OrbaxReader:
 
     def _decode_small(self, key: str) -> Tiling[Readable]:
         array = self._arrays[key]
-        chunks = locate(array)
-        data = b"".join(block.tobytes() for chunk in fetched(chunks) for block in decode(array, chunk))
+        chunks = locate(array, fetch=True)
+        data = b"".join(block.tobytes() for chunk in chunks for block in decode(array, chunk))
         return Tiling(array.tensor, laid_out(array, chunks, Held(str(array.database.folder), data)))
 
     def _name_source(self, error: EmbedckptError) -> None:

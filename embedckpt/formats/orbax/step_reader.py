@@ -18,7 +18,7 @@ from embedckpt.formats.orbax.folders import Found
 from embedckpt.formats.orbax.records import FORMAT, Attributes, Flavour, TreeNotes, stored
 from embedckpt.formats.orbax.tree_reader import Tree
 from embedckpt.storage.files import InputFile
-from embedckpt.storage.kvstore import OCDBT_MANIFEST, for_each, held, pin_files, read_range
+from embedckpt.storage.kvstore import LARGEST_HELD, OCDBT_MANIFEST, for_each, held, pin_files, read_range
 from embedckpt.storage.opening import prefetch
 from embedckpt.storage.staging import is_staging
 
@@ -48,6 +48,10 @@ class Step:
             for path, file in self.pinned.items()
             if file not in own and path not in names.STEP_ENTRIES and path.rpartition("/")[2] != names.COMMIT_MARKER
         }
+        small = {path: file for path, file in self.carried.items() if file.size <= MIB}
+        is_little = sum(file.size for file in small.values()) <= LARGEST_HELD
+        #: The small ones of those. From a bucket they are in memory, since the fingerprint reads them too.
+        self.fetched = dict(zip(small, held(list(small.values())), strict=True)) if is_little else {}
         self.contents = self._contents()
 
     def _fetch_metadata(self) -> None:
@@ -76,7 +80,7 @@ class Step:
             else:
                 stamps = (tree.own_files[path].stamp for path in sorted(tree.own_files))
                 digest.update(" ".join(stamps).encode())
-        small = held([file for file in self.carried.values() if file.size <= MIB])
+        small = held([self.fetched.get(path, file) for path, file in self.carried.items() if file.size <= MIB])
         for file in self.carried.values():
             digest.update(read_range(next(small), 0, file.size) if file.size <= MIB else file.stamp.encode())
         digest.update(json.dumps([tensor.key for tensor in self.contents.tensors]).encode())

@@ -14,7 +14,7 @@ from embedckpt.backup.windows import Task, Workers, window_of
 from embedckpt.common.buffers import borrow
 from embedckpt.common.dtypes import numpy_dtype
 from embedckpt.layout.rowmap import RowMap
-from embedckpt.storage.files import InputFile
+from embedckpt.storage.files import InputFile, pin_below
 from embedckpt.storage.location import Location
 from embedckpt.storage.publish import sync_tree
 from embedckpt.store.array_writer import ArrayWriter
@@ -125,5 +125,4 @@ def _index(form: Form, pieces: Mapping[Piece, Sequence[Layer]], new_digest: str)
 
 
 def size_on_disk(location: Location) -> int:
-    files = [location] if location.is_file() else [location / path for path in location.walk()]
-    return sum(InputFile(file).size for file in files)
+    return InputFile(location).size if location.is_file() else sum(file.size for file in pin_below(location).values())

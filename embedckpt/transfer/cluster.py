@@ -9,6 +9,7 @@ from __future__ import annotations
 import logging
 import queue
 import secrets
+import sys
 import threading
 import time
 import warnings
@@ -28,6 +29,7 @@ SECONDS_WITHOUT_WORKERS = 120.0
 _SECONDS_TO_STOP = 60.0
 _SECONDS_BETWEEN_LOOKS = 0.5  # at which workers there are
 _SECONDS_TO_FETCH = 10.0
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _LOGGERS = ("asyncio", "distributed", "tornado")
 _INSTALL = 'the extra `embedckpt[dask]`, from the project\'s path or git URL: pip install "./embedckpt[dask]"'
 
@@ -125,6 +127,7 @@ class _Run:
             raise StorageError(message, file=self._address, found=str(error), remedy=remedy) from error
 
     def results(self, tasks: Iterator[tuple[T, bytes]]) -> Iterator[tuple[T, bytes]]:
+        self._check_pythons()
         with self._talking():
             work = self._client.submit(bytes, self._work, key=f"work-{self._name}")
         numbered = enumerate(tasks)
@@ -140,10 +143,27 @@ class _Run:
                     yield self._out.pop(future)[0], result
                     future.release()
 
-    def _vacancies(self) -> list[str]:
-        """A worker for each task that may go out now: one for each of its threads, then one to wait its turn.
+    def _check_pythons(self) -> None:
+        """Functions travel as bytecode, which can crash another release of Python."""
+        found = {}
+        with suppress(Exception):  # a worker may die as it is asked
+            versions = self._client.get_versions()
+            machines = {self._address: versions["scheduler"], **versions["workers"]}
+            found = {name: ".".join(each["packages"]["python"].split(".")[:2]) for name, each in machines.items()}
+        for name, python in found.items():
+            if python != _PYTHON:
+                raise RequestError(
+                    "this part of the cluster has another release of Python",
+                    file=name,
+                    expected=f"Python {_PYTHON}",
+                    found=f"Python {python}",
+                    remedy="use one release here, on the scheduler and on every worker",
+                )
 
-        Left to itself, Dask would send every task to the one worker that has the work.
+    def _vacancies(self) -> list[str]:
+        """A worker for each task that may go out now: one for each idle thread, those of the idlest workers first.
+
+        Left to itself, Dask would queue every task on the one worker that has the work, and seldom move any.
         """
         if (now := time.monotonic()) - self._looked >= _SECONDS_BETWEEN_LOOKS:
             with self._talking():
@@ -157,7 +177,7 @@ class _Run:
                     remedy=f"start some with `dask worker {self._address}`",
                 )
         given = Counter(worker for _, worker in self._out.values())
-        places = [(n / most, name) for name, most in self._threads.items() for n in range(given[name], most + 1)]
+        places = [(n / most, name) for name, most in self._threads.items() for n in range(given[name], most)]
         return [worker for _, worker in sorted(places)]
 
     def _submit(self, work: Any, worker: str, number: int, task: object, packed: bytes) -> None:

@@ -22,6 +22,7 @@ from embedckpt.common.errors import EmbedckptError
 from embedckpt.conventions.receipts import readers_of
 from embedckpt.formats.base import Reader
 from embedckpt.storage.location import Location
+from embedckpt.store.arrays import ArrayReader
 from embedckpt.transfer.recipes import Recipe, is_open_checkpoint, out_of_reach
 
 _MADE_ANEW: dict[type, Callable[[], object]] = {
@@ -55,6 +56,8 @@ class _Outward(cloudpickle.Pickler):  # type: ignore[misc]
             return _MADE_ANEW[kind], ()
         if kind is Location:
             return Location, (_absolute(value.path),)
+        if kind is ArrayReader:  # it opens tensorstore's view of its array again when it needs one
+            return object.__new__, (kind,), {name: held for name, held in vars(value).items() if name != "_zarr"}
         if isinstance(value, EmbedckptError):
             return _error, (kind, value.args, vars(value))
         if is_open_checkpoint(value):

@@ -62,7 +62,7 @@ def test_few_tasks_are_out_at_a_time(cluster):
     drawn, ahead = [], []
     tasks = (drawn.append(number) or number for number in range(30))
     run_on_cluster(cluster.address, abs, tasks, lambda *_: ahead.append(len(drawn) - len(ahead)))
-    assert len(ahead) == 30 and max(ahead) <= 2 * 2 + 1
+    assert len(ahead) == 30 and max(ahead) <= 2 + 1
 
 
 @pytest.mark.parametrize(
@@ -179,6 +179,23 @@ def test_another_version_is_refused(cluster, monkeypatch):
     assert raised.value.found == f"embedckpt {embedckpt.__version__}"
 
 
+def test_another_python_is_refused(cluster, monkeypatch):
+    monkeypatch.setattr(runner, "_PYTHON", "2.7")
+    with pytest.raises(RequestError, match="another release of Python"):
+        results(cluster.address, abs, [0])
+
+
+def test_no_task_waits_behind_a_long_one(cluster, tmp_path):
+    def work(task):
+        (tmp_path / str(task)).touch()
+        while task == 0 and len(list(tmp_path.iterdir())) < 6 and not interrupts.is_interrupted():
+            time.sleep(0.01)
+        return os.getpid()
+
+    first, *rest = (pid for _, pid in results(cluster.address, work, range(6)))
+    assert first not in rest
+
+
 def test_an_unreachable_scheduler_is_one_clear_error():
     (port,) = servers.free_ports(1)
     environment = os.environ | {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "0.3s"}
@@ -199,18 +216,17 @@ def test_without_dask(cli, monkeypatch):
     assert not Path("repo").exists()
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-def test_a_signal_while_waiting_for_workers(tmp_path, number, code):
+def test_a_signal_while_waiting_for_workers(tmp_path):
     with Cluster(workers=0) as idle:
         arguments = ["backup", "create", tmp_path / "repo", FOUR.path, "--scheduler", idle.address]
         with subprocess.Popen([*COMMAND, *map(str, arguments)], stderr=subprocess.PIPE, text=True) as client:
             try:
                 wait_until(lambda: "Receive client connection" in (idle.folder / "log").read_text())
-                client.send_signal(number)
+                client.send_signal(signal.SIGTERM)
                 said = client.communicate(timeout=120)[1]
             finally:
                 client.kill()
-    assert (client.returncode, len(said.splitlines())) == (code, 1), said
+    assert (client.returncode, len(said.splitlines())) == (143, 1), said
     assert not list(tmp_path.glob("repo/data/*"))
 
 

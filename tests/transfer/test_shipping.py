@@ -9,6 +9,8 @@ import embedckpt
 from embedckpt.common.errors import ConflictError, DamagedDataError, RequestError
 from embedckpt.operations.sources import open_source
 from embedckpt.storage.location import Location
+from embedckpt.store.inventory import inventory
+from embedckpt.store.revisions import head
 from embedckpt.transfer import shipping
 from embedckpt.transfer.runner import read_window
 from tests.checkpoints import FOUR, PLAIN_CASES
@@ -77,6 +79,16 @@ def test_a_missing_checkpoint_says_that_storage_must_be_shared(cli):
     os.remove("out.npz")
     with pytest.raises(RequestError, match="same storage"):
         shipping.unpack(packed, ExitStack())
+
+
+def test_a_store_that_has_used_tensorstore_travels(cli):
+    cli("convert", FOUR.path, "out", "--to", "store", *FOUR.source_flags)
+    items = [item for folder in inventory(Location("out"), head(Location("out"))) for item in folder.items()]
+    reader = items[0].open()
+    assert reader._zarr
+    assert shipping.unpack(shipping.pack(reader), ExitStack()).grid == reader.grid
+    with pytest.raises(TypeError, match="not to be sent"):
+        shipping.pack(reader._zarr)
 
 
 def test_locks_are_new_and_progress_stays_behind():

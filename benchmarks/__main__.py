@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.harness import Bench
 
-NAMES = ("store", "large", "convert", "update", "checking", "backup", "edits")
+NAMES = ("store", "large", "convert", "update", "checking", "backup", "edits", "buckets")
 
 
 def main() -> None:

@@ -34,7 +34,7 @@ class NpzReader(StoredReader):
             self._add(member)
         self.fingerprint = digest("npz", [(member.name, member.size, member.crc) for member in members])
         self.scratch_needed = space_needed(member.size for member, _ in self._packed.values()) + max(
-            (member.size for member, header in self._packed.values() if member.is_compressed and header.transposed),
+            (member.size for member, header in self._packed.values() if self._is_copied(member) and header.transposed),
             default=0,
         )
         with closing(self._unpacked):
@@ -64,11 +64,15 @@ class NpzReader(StoredReader):
     def _unpack(self, member: Member, header: npy.Header, into: ScratchFile) -> Tiling[Readable]:
         if not header.transposed:
             return _tiling(header, self._archive.unpack(member, into), None)
-        if not member.is_compressed:
+        if not self._is_copied(member):
             self._archive.verify(member)
             return npy.transpose(header, member.packed, into)
         with closing(self._scratch.file(str(self.location))) as plain:
             return npy.transpose(header, self._archive.unpack(member, plain), into)
+
+    def _is_copied(self, member: Member) -> bool:
+        """Whether a member goes to scratch space before it is transposed. From a bucket, that fetches it once."""
+        return member.is_compressed or self.location.is_remote
 
     def hand_over(self) -> tuple[Seen, ...]:
         return self._reader.hand_over()

@@ -25,7 +25,7 @@ FIRST_PAUSE = 0.05
 LONGEST_PAUSE = 4.0
 
 _ATTEMPTS = 10
-_PATIENCE = 60.0  # no new attempt starts this long after the first failure
+_PATIENCE = 30.0  # no new attempt starts this long after the first failure
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _PASSING_CODES = ("ABORTED", "DEADLINE_EXCEEDED", "UNAVAILABLE")
 _TENSORSTORE_CODE = re.compile(r"[A-Z_]+(?=: )")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import compress
 
 from embedckpt.storage.buckets import objects
 from embedckpt.storage.buckets.objects import FOLDER_SUFFIX, Entry
@@ -45,14 +47,16 @@ class Folders:
     """Questions about places in buckets, each answered by the server."""
 
     def level(self, folder: Location) -> Level:
-        return Level.of(folder, objects.pages(folder, folder.prefix, delimited=True))
+        return Level.of(
+            folder, (_without_emptied(folder, p) for p in objects.pages(folder, folder.prefix, delimited=True))
+        )
 
     def entry_of(self, location: Location) -> Entry | None:
         return objects.stat(location)
 
     def is_folder(self, location: Location) -> bool:
-        pages = objects.pages(location, location.prefix, size=1)
-        return any(page.entries or page.prefixes for page in pages) or not location.key
+        prefixes = location.prefix, location.key + FOLDER_SUFFIX
+        return any(concurrently(partial(_has_keys, location), prefixes)) or not location.key
 
     def exists(self, location: Location) -> bool:
         return any(concurrently(lambda test: bool(test(location)), (self.is_folder, self.entry_of)))
@@ -71,6 +75,16 @@ class Folders:
         for page in objects.pages(location, location.prefix):
             objects.delete_all(Location(f"{root}/{key}") for key in (*(entry.name for entry in page.entries), *own))
             own = []
+
+
+def _has_keys(place: Location, prefix: str) -> bool:
+    return any(page.entries for page in objects.pages(place, prefix, size=1))
+
+
+def _without_emptied(place: Location, page: Page) -> Page:
+    if not page.lists_emptied:
+        return page
+    return replace(page, prefixes=list(compress(page.prefixes, concurrently(partial(_has_keys, place), page.prefixes))))
 
 
 def in_walking_order(entries: Iterable[Entry]) -> list[Entry]:

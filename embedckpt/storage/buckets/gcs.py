@@ -108,6 +108,9 @@ class Gcs:
         page = next(listing.pages)
         return Page([_entry(blob) for blob in page], list(page.prefixes), listing.next_page_token)
 
+    def put_empty(self, key: str) -> None:
+        self._bucket.blob(key).upload_from_string(b"", "application/octet-stream", checksum=None, **_ONCE)
+
     def delete_if(self, key: str, version: str) -> None:
         self._bucket.delete_blob(key, if_generation_match=int(version), **_ONCE)
 

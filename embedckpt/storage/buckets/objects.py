@@ -78,7 +78,10 @@ def get(location: Location) -> tuple[bytes, str] | None:
 
 
 def put(location: Location, data: Bytes) -> None:
-    values.write(_named(location), bytes(data))
+    if contents := bytes(data):
+        values.write(_named(location), contents)
+    else:
+        ask(_named(location), lambda service: service.put_empty(location.key))
 
 
 def put_if(location: Location, expected_version: str | None, data: Bytes) -> str | None:

@@ -123,7 +123,11 @@ class S3:
             [_entry(each["Key"], each["Size"], each) for each in found.get("Contents", ())],
             [each["Prefix"] for each in found.get("CommonPrefixes", ())],
             found["NextContinuationToken"] if found["IsTruncated"] else None,
+            found["ResponseMetadata"]["HTTPHeaders"].get("server", "").startswith("SeaweedFS"),
         )
+
+    def put_empty(self, key: str) -> None:
+        self._client.put_object(Bucket=self._bucket, Key=key)
 
     def delete_if(self, key: str, version: str) -> None:
         self._client.delete_object(Bucket=self._bucket, Key=key, IfMatch=f'"{version}"')
@@ -159,7 +163,14 @@ class S3:
 
     def is_alive(self, location: Location, upload: str) -> bool:
         request = self._naming(location, upload) | {"MaxParts": 1}
-        return ask(location, lambda _: self._client.list_parts(**request), (404,)) is not None
+        found = ask(location, lambda _: self._client.list_parts(**request), (404,))
+        if found is None or found.get("Parts"):
+            return found is not None
+        # Some servers say of an upload that is gone only that it has no parts.
+        listing = self._client.get_paginator("list_multipart_uploads").paginate(
+            Bucket=self._bucket, Prefix=location.key
+        )
+        return request["UploadId"] in ask(location, lambda _: list(listing.search("Uploads[].UploadId")))
 
 
 def _entry(key: str, size: int, found: dict[str, Any]) -> Entry:

@@ -41,6 +41,8 @@ class Page:
     prefixes: list[str]
     #: What to ask for next, if there is more.
     token: str | None
+    #: Whether this server goes on listing a prefix once all below it is deleted.
+    lists_emptied: bool = False
 
 
 class Service(Protocol):
@@ -65,6 +67,9 @@ class Service(Protocol):
         """An object and its `UPLOAD_MARK`."""
 
     def page(self, prefix: str, delimited: bool, token: str | None, most: int) -> Page: ...
+
+    def put_empty(self, key: str) -> None:
+        """Write an object of no bytes, which some emulators do not take from tensorstore."""
 
     def delete_if(self, key: str, version: str) -> None: ...
 

@@ -166,5 +166,5 @@ def read_together(reads: Iterable[tuple[BucketArray, Rows, NDArray[np.uint8]]]) 
 
 def fetch_ahead(files: Sequence[Fetched]) -> None:
     """Fetch at once as many of these as will still be there when they are read in turn."""
-    ends = np.cumsum([file.size for file in files])
-    concurrently(Fetched.get, [f for f in files[: np.searchsorted(ends, cache.ROOM // 2, "right")] if f.data is None])
+    count = int(np.searchsorted(np.cumsum([file.size for file in files]), cache.ROOM // 2, "right"))
+    concurrently(Fetched.get, [file for file in files[:count] if file.data is None])

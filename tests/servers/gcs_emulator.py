@@ -99,11 +99,16 @@ class Shimmed(Bare):
         return None
 
 
+class _Memory(Storage):
+    def _write_config_to_file(self):
+        """The emulator saves the metadata of all objects after each write, for a restart that never comes."""
+
+
 class _Listener(ThreadingHTTPServer):
     request_queue_size = 1024
 
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    handler = partial(Bare if "--bare" in sys.argv else Shimmed, Storage(use_memory_fs=True))
+    handler = partial(Bare if "--bare" in sys.argv else Shimmed, _Memory(use_memory_fs=True))
     _Listener(("127.0.0.1", int(sys.argv[1])), handler).serve_forever()

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-from tests.servers.environment import HOST
+from tests.servers.environment import ACCESS_KEY, HOST, SECRET_KEY
 
 _CONDITION_HEADERS = ("if-match", "if-none-match")
 _CONDITION_QUERY = re.compile(r"ifGeneration(Not)?Match=\d+&?")
@@ -202,6 +202,8 @@ class _Handler(BaseHTTPRequestHandler):
         dropped = _HOP_HEADERS + (_CONDITION_HEADERS if strip_conditions else ())
         headers = {name: value for name, value in request.headers.items() if name not in dropped}
         path = _CONDITION_QUERY.sub("", request.path) if strip_conditions else request.path
+        if strip_conditions and request.is_conditional and headers.get("authorization", "").startswith("AWS4"):
+            headers = _signed_anew(request.method, path, headers, body)
         upstream = self.server.proxy.upstream
         with closing(http.client.HTTPConnection(upstream.hostname, upstream.port)) as connection:
             connection.request(request.method, path, body or None, headers)
@@ -231,6 +233,17 @@ class _Handler(BaseHTTPRequestHandler):
     def _reset(self):
         self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self.close_connection = True
+
+
+def _signed_anew(method, path, headers, body):
+    """S3's signature covers the conditions."""
+    from botocore.auth import S3SigV4Auth
+    from botocore.awsrequest import AWSRequest
+    from botocore.credentials import Credentials
+
+    request = AWSRequest(method, f"http://{headers['host']}{path}", headers, body)
+    S3SigV4Auth(Credentials(ACCESS_KEY, SECRET_KEY), "s3", "us-east-1").add_auth(request)
+    return dict(request.headers)
 
 
 def together(count):

@@ -76,7 +76,7 @@ def _describe(reader: Reader, hints: Hints) -> tuple[Blueprint, Catalog]:
         location=reader.location,
         format=contents.format,
         convention=found.convention,
-        holdings=tuple(_holding(candidate, blueprint, reader, commit) for candidate in chosen),
+        holdings=tuple(_holding(candidate, blueprint, reader, commit, hints) for candidate in chosen),
         others=tuple(blueprint.others.values()),
         placement=placement,
         shard=next((binding.shard for binding in bindings), None),
@@ -90,7 +90,7 @@ def _describe(reader: Reader, hints: Hints) -> tuple[Blueprint, Catalog]:
     )
 
 
-def _holding(candidate: Candidate, blueprint: Blueprint, reader: Reader, commit: str | None) -> Holding:
+def _holding(candidate: Candidate, blueprint: Blueprint, reader: Reader, commit: str | None, hints: Hints) -> Holding:
     binding = candidate.binding
     if candidate.problem:
         candidate.problem.file = candidate.problem.file or str(reader.location)
@@ -103,7 +103,7 @@ def _holding(candidate: Candidate, blueprint: Blueprint, reader: Reader, commit:
         named=candidate.evidence == "declared",
         found_by_name=candidate.found_by_name,
         order_known=binding.order_known,
-        lineage=_lineage(binding, reader, commit),
+        lineage=None if hints.is_planning and binding.shard is None else _lineage(binding, reader, commit),
         problem=candidate.problem,
     )
 

@@ -42,6 +42,8 @@ class Hints:
     only_wanted: bool = False
     #: The job that wrote the checkpoint, if its config is known.
     job: Job | None = None
+    #: Set for a dry run, which records no lineage. That would take a look at every chunk file of some checkpoints.
+    is_planning: bool = False
 
     @property
     def named_tables(self) -> tuple[Table, ...]:

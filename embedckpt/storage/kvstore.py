@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
@@ -108,23 +108,40 @@ def folder_names(folder: Location, pattern: re.Pattern[str]) -> list[str]:
     return [name for name in folder.names() if pattern.fullmatch(name) and (folder / name).is_folder()]
 
 
-def pin_files(folder: Location) -> dict[str, InputFile]:
-    """`pin_below`, with one system call for each local file: a tree of chunks may have hundreds of thousands."""
+@dataclass(frozen=True, slots=True)
+class Skimming:
+    """In the outermost folders that hold a file called `marker`, pin of each folder only its `heads`, if it has any."""
+
+    marker: str
+    heads: Collection[str]
+    #: Receives the relative path of each folder that was skimmed.
+    skimmed: list[str] = field(default_factory=list)
+
+
+def pin_files(folder: Location, skimming: Skimming | None = None) -> dict[str, InputFile]:
+    """`pin_below` for a tree of very many chunks. A bucket lists a thousand at a time, and is not skimmed."""
     if folder.is_remote:
         return pin_below(folder)
     files: dict[str, InputFile] = {}
 
-    def add(path: str, prefix: str) -> None:
-        with os.scandir(path) as scan:
+    def add(place: Location, prefix: str, skimming: Skimming | None) -> None:
+        with os.scandir(place.path) as scan:
             entries = sorted(scan, key=attrgetter("name"))
+        here = skimming if skimming and (place / skimming.marker).is_file() else None
         for entry in entries:
+            child, path = Location(entry.path) if prefix else place / entry.name, prefix + entry.name
             if entry.is_file():
-                files[prefix + entry.name] = InputFile(Location(entry.path) if prefix else folder / entry.name)
-            elif entry.is_dir(follow_symlinks=not prefix):
-                add(entry.path if prefix else (folder / entry.name).path, f"{prefix}{entry.name}/")
+                files[path] = InputFile(child)
+            elif not entry.is_dir(follow_symlinks=not prefix):
+                continue
+            elif here and (heads := [head for head in here.heads if (child / head).is_file()]):
+                files.update((f"{path}/{head}", InputFile(child / head)) for head in heads)
+                here.skimmed.append(path)
+            else:
+                add(child, f"{path}/", None if here else skimming)
 
     try:
-        add(folder.path, "")
+        add(folder, "", skimming)
     except FileNotFoundError as error:
         raise ConflictError(
             "the folder changed while it was being read",

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from embedckpt.common.errors import DamagedDataError
 from embedckpt.formats.orbax.chunks import Chunk, StoredArray, locate
-from embedckpt.formats.orbax.zarr import grid
 from embedckpt.storage.concurrent import concurrently
 from embedckpt.storage.kvstore import GROUP_SIZE, LARGEST_HELD, held
 
@@ -49,7 +47,7 @@ class ChunkFinder:
         arrays, size, count = [first], 0, 0
         while self._due and len(arrays) < _MOST_ARRAYS:
             size += arrays[-1].tensor.nbytes * _is_fetched_whole(arrays[-1])
-            count += math.prod(grid(arrays[-1].zarr.shape, arrays[-1].zarr.chunk_shape))
+            count += arrays[-1].zarr.stored_values
             if size + LARGEST_HELD > GROUP_SIZE or count >= _MOST_CHUNKS:
                 break
             arrays.append(self._due.pop(next(iter(self._due))))

@@ -6,7 +6,7 @@ import hashlib
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from embedckpt.common.checksums import CRC32C
 from embedckpt.common.dtypes import Array, numpy_dtype
@@ -67,6 +67,7 @@ class OrbaxReader:
         self._small = lru_cache(_SMALL_KEPT)(self._decode_small)
 
     def _describe(self, found: folders.Found, step: Step) -> None:
+        self._step = step
         self.contents = step.contents
         self.warnings = found.warnings
         self.checksummed = all(array.zarr.checksummed for array in step.arrays)
@@ -83,8 +84,14 @@ class OrbaxReader:
             self.fingerprint = hashlib.sha256(f"{self._archive.stamp} {found.step}".encode()).hexdigest()
         else:
             self._witnesses = [file for path, file in step.pinned.items() if path.endswith(names.TREE_METADATA)]
-            self.fingerprint = step.fingerprint()
+            if not step.is_skimmed:
+                self.fingerprint = step.fingerprint()
             self.location = found.folder
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of very many plain chunks, it is taken only for whoever asks: each has to be looked at."""
+        return self._step.fingerprint()
 
     def files(self) -> list[Location]:
         return [self.location]

@@ -17,8 +17,9 @@ from embedckpt.formats.orbax.documents import COPY_AGAIN, parsing, read_object, 
 from embedckpt.formats.orbax.folders import Found
 from embedckpt.formats.orbax.records import FORMAT, Attributes, Flavour, TreeNotes, stored
 from embedckpt.formats.orbax.tree_reader import Tree
+from embedckpt.formats.orbax.zarr import METADATA_KEY
 from embedckpt.storage.files import InputFile
-from embedckpt.storage.kvstore import LARGEST_HELD, OCDBT_MANIFEST, for_each, held, pin_files, read_range
+from embedckpt.storage.kvstore import LARGEST_HELD, OCDBT_MANIFEST, Skimming, for_each, held, pin_files, read_range
 from embedckpt.storage.opening import prefetch
 from embedckpt.storage.staging import is_staging
 
@@ -31,8 +32,9 @@ _LARGEST_AHEAD = 256 * KIB
 class Step:
     def __init__(self, found: Found) -> None:
         self._found = found
-        #: Every file in the step's folder, by relative path.
-        self.pinned = pin_files(found.folder)
+        self._skimming = Skimming(names.TREE_METADATA, tuple(METADATA_KEY.values()))
+        #: Every file in the step's folder but the chunks of plain arrays, by relative path.
+        self.pinned = pin_files(found.folder, self._skimming)
         for path in [path for path in self.pinned if path[0] == "." and is_staging(path.partition("/")[0])]:
             del self.pinned[path]
         root = found.root / names.ROOT_METADATA if found.root else None
@@ -41,18 +43,30 @@ class Step:
             self._fetch_metadata()
         self._trees = for_each(found.folder, self._tree, self._items())
         self.arrays = [array for tree in self._trees for array in tree.arrays]
-        own = {file for tree in self._trees for file in tree.own_files.values()}
         #: The files that are carried as bytes.
-        self.carried = {
-            path: file
-            for path, file in self.pinned.items()
-            if file not in own and path not in names.STEP_ENTRIES and path.rpartition("/")[2] != names.COMMIT_MARKER
-        }
+        self.carried = self._carried()
         small = {path: file for path, file in self.carried.items() if file.size <= MIB}
         is_little = sum(file.size for file in small.values()) <= LARGEST_HELD
         #: The small ones of those. From a bucket they are in memory, since the fingerprint reads them too.
         self.fetched = dict(zip(small, held(list(small.values())), strict=True)) if is_little else {}
         self.contents = self._contents()
+        #: Whether the fingerprint would have to list the chunks of some arrays first.
+        self.is_skimmed = any(tree.chunk_files.is_skimmed for tree in self._trees)
+
+    def _carried(self) -> dict[str, InputFile]:
+        files = dict(self.pinned)
+        for tree in self._trees:
+            own = set(tree.own_files())
+            for path, file in tree.chunk_files.pinned.items():
+                if path in own:
+                    files.pop(names.inside(tree.item, path), None)
+                else:
+                    files[names.inside(tree.item, path)] = file
+        return {
+            path: files[path]
+            for path in sorted(files, key=lambda path: path.split("/"))
+            if path not in names.STEP_ENTRIES and path.rpartition("/")[2] != names.COMMIT_MARKER
+        }
 
     def _fetch_metadata(self) -> None:
         """Ask in one round trip for what opening reads. A database that points into others has only nodes in `d`."""
@@ -69,7 +83,8 @@ class Step:
     def _tree(self, item: str) -> Tree:
         prefix = names.inside(item, "")
         files = {path[len(prefix) :]: file for path, file in self.pinned.items() if path.startswith(prefix)}
-        return Tree(item, self._found.folder / item if item else self._found.folder, files)
+        skimmed = [path[len(prefix) :] for path in self._skimming.skimmed if path.startswith(prefix)]
+        return Tree(item, self._found.folder / item if item else self._found.folder, files, skimmed)
 
     def fingerprint(self) -> str:
         """An OCDBT manifest names its data for good. Plain chunks have only their sizes and times."""
@@ -78,7 +93,8 @@ class Step:
             if tree.is_ocdbt:
                 digest.update(self.pinned[names.inside(tree.item, OCDBT_MANIFEST)].read_all(MIB))
             else:
-                stamps = (tree.own_files[path].stamp for path in sorted(tree.own_files))
+                tree.chunk_files.pin_all()
+                stamps = (tree.chunk_files.pinned[path].stamp for path in sorted(tree.own_files()))
                 digest.update(" ".join(stamps).encode())
         small = held([self.fetched.get(path, file) for path, file in self.carried.items() if file.size <= MIB])
         for file in self.carried.values():

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from embedckpt.common.errors import DamagedDataError, RequestError, quoted
 from embedckpt.common.records import parse_json
 from embedckpt.formats.base import MAX_NESTING, Tensor
-from embedckpt.formats.orbax import names, zarr
+from embedckpt.formats.orbax import chunk_files, names, zarr
+from embedckpt.formats.orbax.chunk_files import ChunkFiles
 from embedckpt.formats.orbax.chunks import Database, StoredArray
 from embedckpt.formats.orbax.documents import COPY_AGAIN, parsing, read_object, read_text, typed
 from embedckpt.formats.orbax.ocdbt import OcdbtValues
@@ -25,19 +26,22 @@ _OCDBT_FILE = re.compile(r"(d|ocdbt\.process_[^/]*)/.*", re.DOTALL)
 
 
 class Tree:
-    """One item that has a `_METADATA` file. `files` are those in its folder, by relative path."""
+    """One item that has a `_METADATA` file. `files` are those in its folder, by relative path. See `ChunkFiles`."""
 
-    def __init__(self, item: str, folder: Location, files: Mapping[str, InputFile]) -> None:
+    def __init__(self, item: str, folder: Location, files: dict[str, InputFile], skimmed: Iterable[str]) -> None:
         self.item = item
         self.is_ocdbt = OCDBT_MANIFEST in files
         self.arrays: list[StoredArray] = []
         self.constants: list[Constant] = []
         self._files = files
+        self.chunk_files = ChunkFiles(folder, files, skimmed)
+        if self.is_ocdbt:
+            self.chunk_files.pin_all()
         metadata = read_object(files[names.TREE_METADATA])
         self._version = 3 if metadata.get("use_zarr3") else 2
         self._database = Database(
             folder,
-            OcdbtValues(folder, files) if self.is_ocdbt else files,
+            OcdbtValues(folder, files) if self.is_ocdbt else self.chunk_files,
             may_lack_chunks=metadata.get("store_array_data_equal_to_fill_value", False) is False,
         )
         self._shardings = read_object(files.get(names.SHARDING))
@@ -48,8 +52,8 @@ class Tree:
         keys = (names.array_prefix(names.array_name(leaf[0])) + zarr.METADATA_KEY[self._version] for leaf in leaves)
         for leaf, file in zip(leaves, held(list(map(self._database.values.get, keys))), strict=True):
             self._add(*leaf, file)
-        #: The files that are this tree's storage, rather than something that lies beside it.
-        self.own_files = {path: files[path] for path in self._own_files()}
+        is_large = sum(array.zarr.stored_values for array in self.arrays) > chunk_files.MOST_PINNED_AT_ONCE
+        self.chunk_files.pin_all(but=[array.prefix[:-1] for array in self.arrays if is_large])
         custom, rich = metadata.get("custom_metadata"), metadata.get("value_metadata_tree")
         self.notes = TreeNotes(
             None if custom is None else json.dumps(custom),
@@ -57,7 +61,8 @@ class Tree:
             None if rich is None else names.leaves_digest(leaf[:2] for leaf in leaves),
         )
 
-    def _own_files(self) -> list[str]:
+    def own_files(self) -> list[str]:
+        """Those pinned so far that are this tree's storage, rather than something that lies beside it."""
         prefixes = set() if self.is_ocdbt else {array.prefix for array in self.arrays}
         return [
             path

@@ -61,6 +61,11 @@ class ZarrArray:
         return math.prod(self.chunk_shape) * numpy_dtype(self.dtype).itemsize
 
     @property
+    def stored_values(self) -> int:
+        """How many keys hold its chunks."""
+        return math.prod(grid(self.shape, self.shards.shape if self.shards else self.chunk_shape))
+
+    @property
     def is_raw(self) -> bool:
         """Whether each chunk begins with just its part of the array: any padding comes after that."""
         axes = [(n, chunk) for n, chunk in zip(self.shape, self.chunk_shape, strict=True) if chunk > 1]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.harness import Bench
 
-NAMES = ("store", "large", "convert", "update", "checking", "backup", "edits", "buckets")
+NAMES = ("store", "large", "convert", "update", "checking", "backup", "edits", "buckets", "planning")
 
 
 def main() -> None:

@@ -103,4 +103,8 @@ def transfer(report: TransferReport, verb: str, past: str) -> Iterator[str]:
             f"Plan: {count(report.tasks, 'task')} on {count(report.threads, 'thread')}, "
             f"{format_size(report.scratch_bytes)} of scratch space"
         )
+        if report.batches > 1:
+            yield f"In {report.batches:,} batches, with about {report.reads:,} reads and {report.writes:,} writes"
+    if report.resumed_bytes:
+        yield f"Resumed: {format_size(report.resumed_bytes)} had been written by an earlier run"
     yield from assumptions(report.assumptions)

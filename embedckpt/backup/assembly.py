@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 
 from embedckpt.backup.chains import Chain
@@ -15,16 +17,20 @@ from embedckpt.common.dtypes import Array, as_bytes, numpy_dtype
 from embedckpt.common.ranges import as_slice
 from embedckpt.conventions.blueprint import Binding, Blueprint
 from embedckpt.conventions.catalog import Part
-from embedckpt.conventions.checkpoint_target import CheckpointTarget, stack_gaps
-from embedckpt.conventions.request import Design
+from embedckpt.conventions.checkpoint_target import CheckpointTarget, TensorWriter, stack_gaps
 from embedckpt.formats.base import Tensor, Writer
-from embedckpt.storage.files import OutputFile
+from embedckpt.formats.output import Manner
+from embedckpt.formats.registry import format_named
+from embedckpt.storage.files import write_file
 from embedckpt.storage.location import Location
+from embedckpt.storage.outlets import FolderOutlet, Outlet, PlannedFile
+from embedckpt.storage.scratch import Scratch
+from embedckpt.storage.uploads import BucketOutlet
 
 
-def tensor_tasks(snapshot: Snapshot, blueprint: Blueprint, writer: Writer, workers: Workers) -> list[Task]:
+def tensor_tasks(snapshot: Snapshot, blueprint: Blueprint, writer: TensorWriter, workers: Workers) -> list[Task]:
     """The tasks that write every element of a checkpoint's tensors, padding included."""
-    target, tasks = CheckpointTarget(writer, Design(blueprint)), []
+    target, tasks = CheckpointTarget(writer, blueprint), []
     for binding in blueprint.bindings:
         name = binding.table.name
         for slot in filter(partial(snapshot.has, "slot", name), binding.keys):
@@ -55,39 +61,57 @@ def _write_slot(target: CheckpointTarget, binding: Binding, chain: Chain, column
     target.write(part, binding.ids[as_slice(rows)], values)
 
 
-def _write_gaps(writer: Writer, key: str, chain: Chain, spans: Spans, numbers: range) -> None:
+def _write_gaps(writer: TensorWriter, key: str, chain: Chain, spans: Spans, numbers: range) -> None:
     values = window_of(chain.piece, chain.read, numbers)
     for rows, where in spans.at(numbers):
         writer.write(key, rows.start * chain.piece.dim, values[where])
 
 
-def _write_tensor(writer: Writer, tensor: Tensor, chain: Chain, rows: range) -> None:
+def _write_tensor(writer: TensorWriter, tensor: Tensor, chain: Chain, rows: range) -> None:
     offset, dtype = rows.start * chain.piece.dim, numpy_dtype(tensor.dtype)
     data = as_bytes(window_of(chain.piece, chain.read, rows))[: tensor.nbytes - offset]
     writer.write(tensor.key, offset // dtype.itemsize, data.view(dtype))
 
 
-class KeptFiles:
-    """A snapshot's files, made in a folder. As a `formats.base.Writer`, it puts tensors into their holes."""
+@contextmanager
+def writing(
+    snapshot: Snapshot, blueprint: Blueprint, output: Location, overwrite: bool, workers: Workers, scratch: Scratch
+) -> Iterator[Writer]:
+    """The format's writer, with every tensor written."""
+    with format_named(blueprint.format).open_writer(output, blueprint.contents, overwrite, Manner(scratch)) as writer:
+        workers.run(tensor_tasks(snapshot, blueprint, writer, workers))
+        yield writer
 
-    def __init__(self, snapshot: Snapshot, folder: Location) -> None:
+
+class KeptFiles:
+    """A snapshot's files, made in a folder, or in `places`. It puts tensors into their holes."""
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        folder: Location,
+        outlet: Outlet | None = None,
+        places: Mapping[str, Location] | None = None,
+    ) -> None:
         self._snapshot = snapshot
+        self._outlet = outlet or (BucketOutlet(Scratch()) if folder.is_remote else FolderOutlet(folder))
         self._files = {}
-        self._holes: dict[str, tuple[OutputFile, int]] = {}
+        self._holes: dict[str, tuple[PlannedFile, int]] = {}
+        folder.make_folder()
         for path in snapshot.form.empty_folders:
             (folder / path).make_folder()
         for kept in snapshot.form.files:
-            (folder / kept.path).parent.make_folder()
-            file = self._files[kept.path] = OutputFile(folder / kept.path, kept.size)
+            location = (places or {}).get(kept.path, folder / kept.path)
+            file = self._files[kept.path] = PlannedFile(self._outlet, location, kept.size)
             self._holes |= {key: (file, offset) for key, offset in kept.holes.items()}
+            if not kept.size:
+                location.parent.make_folder()
+                write_file(location, b"")
 
     def write(self, key: str, start: int, values: Array) -> None:
         if key in self._holes:  # any other is among the kept bytes
             file, offset = self._holes[key]
             file.write_at(offset + start * values.itemsize, as_bytes(values))
-
-    def publish(self) -> None:
-        """Whoever made the folder publishes it."""
 
     def fill(self, workers: Workers) -> None:
         """Write all but the holes."""
@@ -97,10 +121,14 @@ class KeptFiles:
             if spans := kept_bytes(kept, tensors):
                 chain = self._snapshot.named("file", None, kept.path)
                 tasks.append(Task(chain.piece, partial(_write_file, self._files[kept.path], chain, spans)))
-        workers.run(tasks)
+        try:
+            workers.run(tasks)
+            self._outlet.flush(())
+        finally:
+            self._outlet.stop()
 
 
-def _write_file(file: OutputFile, chain: Chain, spans: Spans, rows: range) -> None:
+def _write_file(file: PlannedFile, chain: Chain, spans: Spans, rows: range) -> None:
     data, dim = as_bytes(window_of(chain.piece, chain.read, rows)), chain.piece.dim
     for span, where in spans.at(range(rows.start * dim, rows.stop * dim)):
         file.write_at(span.start, data[where])

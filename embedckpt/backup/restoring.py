@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
-from embedckpt.backup.assembly import KeptFiles, tensor_tasks
+from embedckpt.backup.assembly import KeptFiles, tensor_tasks, writing
+from embedckpt.backup.bucket_restoring import refuse_replacing, restore_in_bucket
 from embedckpt.backup.files import VARIABLES
 from embedckpt.backup.records import CheckpointForm, Form, StoreForm
 from embedckpt.backup.snapshots import Snapshot
@@ -15,16 +14,17 @@ from embedckpt.backup.windows import Workers
 from embedckpt.common import commit_point
 from embedckpt.common.errors import RequestError, listed
 from embedckpt.conventions.blueprint import Blueprint
-from embedckpt.formats.base import Writer
 from embedckpt.formats.registry import format_named
-from embedckpt.storage.files import write_file
+from embedckpt.storage.bucket_site import occupants
+from embedckpt.storage.journal import Attempt
 from embedckpt.storage.location import Location
 from embedckpt.storage.publish import move, publish, sync, sync_tree
 from embedckpt.storage.scratch import Scratch
-from embedckpt.storage.staging import Staging, is_staging
+from embedckpt.storage.staging import Staging
 from embedckpt.store import revisions
-from embedckpt.store.manifest import Provenance, seal
-from embedckpt.store.target import StoreLoad, refuse_existing
+from embedckpt.store.manifest import Provenance
+from embedckpt.store.sites import new_store, refuse_existing
+from embedckpt.store.target import StoreLoad
 from embedckpt.transfer.plan import make_plan
 from embedckpt.transfer.runner import copy
 
@@ -52,14 +52,22 @@ def rehearse(form: Form, source: Location, scratch: Scratch) -> None:
 def refuse_occupied(form: Form, output: Location, overwrite: bool) -> None:
     """`--overwrite` replaces a checkpoint, and nothing beside it."""
     if form.checkpoint is None:
-        return refuse_existing(output, overwrite)
-    packaging, names = form.checkpoint.packaging, [name for name in output.names() if not is_staging(name)]
+        if refuse_existing(output, overwrite) and output.is_remote and form.files:
+            raise RequestError(
+                "a snapshot with held gradients or --once keys cannot replace a store in a bucket",
+                file=output,
+                remedy="choose another output, or remove that store first",
+            )
+        return
+    packaging, names = form.checkpoint.packaging, occupants(output)
     is_file = packaging == "file" or form.checkpoint.blueprint.format == "npz"
     if output.exists() and not (output.is_file() if is_file else output.is_folder()):
         message = f"the snapshot is of a {'file' if is_file else 'folder'}, and the output is not one"
         raise RequestError(message, file=output, remedy="choose another output")
     if not overwrite and (names or output.is_file()):
         raise RequestError("the output exists", file=output, remedy="choose another output, or pass --overwrite")
+    if output.is_remote:
+        refuse_replacing(form.checkpoint, output)
     if packaging != "tensors" and output.contains(Location(".")):
         raise RequestError(
             "the output is replaced whole, so it cannot be the working folder", file=output, remedy="name a new folder"
@@ -72,24 +80,24 @@ def refuse_occupied(form: Form, output: Location, overwrite: bool) -> None:
             found=listed(sorted(others)),
             remedy="choose another output, or move those away",
         )
-    return None
 
 
-def restore(snapshot: Snapshot, output: Location, overwrite: bool, workers: Workers) -> None:
+def restore(snapshot: Snapshot, output: Location, overwrite: bool, workers: Workers, scratch: Scratch) -> None:
     form = snapshot.form
     refuse_occupied(form, output, overwrite)
-    checkpoint = form.checkpoint
-    if checkpoint and checkpoint.packaging == "tensors" and (not form.files or output.is_folder()):
+    if (checkpoint := form.checkpoint) is None:
+        assert form.store
+        _restore_store(snapshot, form.store, output, overwrite, workers)
+        return
+    if output.is_remote:
+        restore_in_bucket(snapshot, checkpoint, output, overwrite, workers, scratch)
+        return
+    if checkpoint.packaging == "tensors" and (not form.files or output.is_folder()):
         _restore_in_place(snapshot, checkpoint.blueprint, output, overwrite, workers)
         return
     output = output.resolved()
     with Staging(output, beside=True) as staging:
-        staged = staging.folder / "output"
-        if checkpoint:
-            staged = _stage_checkpoint(snapshot, checkpoint, staged, workers)
-        else:
-            assert form.store
-            _stage_store(snapshot, form.store, staged, workers)
+        staged = _stage_checkpoint(snapshot, checkpoint, staging.folder / "output", workers)
         sync_tree(staged)
         refuse_occupied(form, output, overwrite)
         publish(staged, output, overwrite=overwrite or output.is_folder())
@@ -99,7 +107,7 @@ def _restore_in_place(
     snapshot: Snapshot, blueprint: Blueprint, output: Location, overwrite: bool, workers: Workers
 ) -> None:
     """The format's writer publishes. A graph file follows the commit, as it does when TensorFlow saves."""
-    with _writing(snapshot, blueprint, output, overwrite, workers) as writer:
+    with writing(snapshot, blueprint, output, overwrite, workers, Scratch()) as writer:
         if not snapshot.form.files:
             writer.publish()
             return
@@ -120,7 +128,7 @@ def _stage_checkpoint(snapshot: Snapshot, form: CheckpointForm, folder: Location
         workers.run(tensor_tasks(snapshot, blueprint, files, workers))
     else:
         place = folder / VARIABLES if form.packaging == "saved_model" else folder
-        with _writing(snapshot, blueprint, place, False, workers) as writer:
+        with writing(snapshot, blueprint, place, False, workers, Scratch()) as writer:
             writer.publish()
         commit_point.retreat()
         if form.packaging == "saved_model":
@@ -130,27 +138,15 @@ def _stage_checkpoint(snapshot: Snapshot, form: CheckpointForm, folder: Location
     return folder / snapshot.form.files[0].path if form.packaging == "file" else folder
 
 
-def _stage_store(snapshot: Snapshot, form: StoreForm, store: Location, workers: Workers) -> None:
+def _restore_store(snapshot: Snapshot, form: StoreForm, output: Location, overwrite: bool, workers: Workers) -> None:
     source, first = StoreSnapshot(snapshot, form), revisions.first_manifest(form.manifest.layout)
     load = StoreLoad(first, source.catalog, form.provenance or Provenance("arrays"), form.others is not None)
     plan = make_plan(source, source.catalog.parts(), workers.budget, load.grid)
-    folders = (store / revisions.DATA / f"{first.commit}-{number}" for number in (1, 2))
-    load.start(lambda: next(folders), workers.budget.window)
-    copy(plan, source, load, workers.progress)
-    loaded = load.finish()(first)
-    KeptFiles(snapshot, store).fill(workers)
-    manifest = replace(
-        form.manifest, commit=first.commit, time=first.time, segments=loaded.segments, extras=loaded.extras
-    )
-    write_file(store / revisions.MANIFEST, seal(manifest))
-    write_file(store / f"{revisions.MANIFEST}.lock", b"")
-
-
-@contextmanager
-def _writing(
-    snapshot: Snapshot, blueprint: Blueprint, output: Location, overwrite: bool, workers: Workers
-) -> Iterator[Writer]:
-    """The format's writer, with every tensor written."""
-    with format_named(blueprint.format).open_writer(output, blueprint.contents, overwrite) as writer:
-        workers.run(tensor_tasks(snapshot, blueprint, writer, workers))
-        yield writer
+    with new_store(output, overwrite, Attempt()) as new:
+        load.start(new.site, workers.budget.window)
+        copy(plan, source, load, workers.progress)
+        loaded = load.finish(new.site)(first)
+        KeptFiles(snapshot, new.root).fill(workers)
+        new.publish(
+            replace(form.manifest, commit=first.commit, time=first.time, segments=loaded.segments, extras=loaded.extras)
+        )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -13,6 +13,7 @@ from embedckpt.common.errors import EmbedckptError
 from embedckpt.conventions.blueprint import Blueprint
 from embedckpt.formats.base import Tensor, check_is_metadata
 from embedckpt.layout.placement import Placement
+from embedckpt.layout.rowmap import RowMap
 from embedckpt.layout.table import Table
 from embedckpt.storage.location import Location
 
@@ -142,6 +143,25 @@ def interleaving(source: Source, part: Part) -> int:
     """To how many places of a tensor the source deals a part's rows, round-robin. Only checkpoints say."""
     shards: Callable[[Part], int] | None = getattr(source, "interleaving", None)
     return shards(part) if shards else 1
+
+
+@dataclass(frozen=True, slots=True)
+class Unpacking:
+    """A part cannot be read without decoding more than is asked for."""
+
+    #: Equal for parts that are decoded together.
+    name: Hashable
+    #: Where its rows lie in its tensor, and the rows of a chunk. None if any window may need all of the tensor.
+    rows: RowMap | None = None
+    chunk_rows: int = 0
+    #: Of the tensor, where they are known.
+    chunks: int = 0
+    nbytes: int = 0
+
+
+def unpacking(source: Source, part: Part) -> Unpacking | None:
+    ask: Callable[[Part], Unpacking | None] | None = getattr(source, "unpacking", None)
+    return ask(part) if ask else None
 
 
 def read_metadata(source: Source, key: str) -> bytes | None:

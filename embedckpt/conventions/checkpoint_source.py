@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 
 from embedckpt.common.buffers import borrow
 from embedckpt.common.dtypes import Array
-from embedckpt.common.ranges import as_slice, positions, split
+from embedckpt.common.ranges import as_slice, ceil_div, positions, split
 from embedckpt.common.sizes import MIB
 from embedckpt.conventions.blueprint import Binding
-from embedckpt.conventions.catalog import Part
+from embedckpt.conventions.catalog import Part, Unpacking
 from embedckpt.conventions.describe import describe
 from embedckpt.conventions.discovery import Hints
 from embedckpt.conventions.remote_rows import RemoteRows
 from embedckpt.formats.base import Reader
+from embedckpt.layout.rowmap import RowMap
 from embedckpt.storage.location import Location
 
 # Rows change order in pieces that stay in the processor's cache.
@@ -60,6 +61,16 @@ class CheckpointSource:
 
     def interleaving(self, part: Part) -> int:
         return self.blueprint.interleaving(part.table)
+
+    def unpacking(self, part: Part) -> Unpacking | None:
+        key, decoded_rows = self._key(part), getattr(self._reader, "decoded_rows", None)
+        if decoded_rows is None:  # such a format unpacks a tensor whole, if at all
+            return Unpacking((id(self), key)) if self.catalog.scratch_needed else None
+        tensor, binding = self.blueprint.tensors.get(key), self.blueprint.tables.get(part.table or "")
+        if tensor is None or not tensor.shape or not (chunk_rows := decoded_rows(key)):
+            return None
+        rows = binding.rows if binding and binding.shard is None else RowMap(tensor.shape[0])
+        return Unpacking((id(self), key), rows, chunk_rows, ceil_div(tensor.shape[0], chunk_rows), tensor.nbytes)
 
     def grain(self, part: Part) -> int:
         return self.interleaving(part)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from typing import Protocol
 
 import numpy as np
 
@@ -13,15 +16,22 @@ from embedckpt.common.ranges import as_slice, split
 from embedckpt.conventions.blueprint import Binding, Blueprint
 from embedckpt.conventions.catalog import Part
 from embedckpt.conventions.checkpoint_source import STAGING_SIZE, tensor_runs
+from embedckpt.conventions.receipts import Written
 from embedckpt.conventions.request import Design
-from embedckpt.formats.base import Tensor, Writer
+from embedckpt.formats.base import Tensor
+from embedckpt.formats.extent_writer import ExtentWriter
+
+
+class TensorWriter(Protocol):
+    def write(self, key: str, start: int, values: Array) -> None: ...
 
 
 class CheckpointTarget:
-    def __init__(self, writer: Writer, design: Design) -> None:
+    """Writes the rows that it is given, and nothing else."""
+
+    def __init__(self, writer: TensorWriter, blueprint: Blueprint) -> None:
         self._writer = writer
-        self._design = design
-        self._blueprint = design.blueprint
+        self._blueprint = blueprint
 
     def write(self, part: Part, ids: range, values: Array) -> None:
         if part.table is None:
@@ -42,38 +52,86 @@ class CheckpointTarget:
                 staged[:, : part.dim] = run[as_slice(piece)]
                 self._writer.write(key, rows[piece.start] * width, staged)
 
-    def publish(self) -> None:
-        """Write all that comes from no source, then publish."""
-        for key, data in self._design.generated.items():
-            self._writer.write(key, 0, np.frombuffer(data, numpy_dtype(self._blueprint.tensors[key].dtype)))
-        for binding, slot, gaps in stack_gaps(self._blueprint):
-            self._pad(self._blueprint.tensors[binding.keys[slot]], gaps, binding.table.initial_value(slot))
-        self._writer.publish()
+
+class CheckpointDestination(CheckpointTarget):
+    """A `Destination`."""
+
+    def __init__(self, values: ExtentWriter, design: Design) -> None:
+        super().__init__(values, design.blueprint)
+        self._values = values
+        self._generated = design.generated
+        self._stacks = _stacks(design.blueprint)
+
+    def fill(self, keys: Sequence[str], shards: range | None, period: int, band: range | None) -> None:
+        for key in keys:
+            tensor = self._blueprint.tensors[key]
+            if key in self._generated:
+                self._values.write(key, 0, np.frombuffer(self._generated[key], numpy_dtype(tensor.dtype)))
+            for member in self._stacks.get(key, ()):
+                count = member.binding.rows.shards
+                firsts = [0] if shards is None else range(0, count, period)
+                chosen = (first + shard for first in firsts for shard in shards or range(count))
+                self._pad(tensor, member.gaps(chosen, band), member.binding.table.initial_value(member.slot))
 
     def _pad(self, tensor: Tensor, gaps: list[range], value: float) -> None:
         width, dtype = tensor.shape[-1], numpy_dtype(tensor.dtype)
         most = max(STAGING_SIZE // (width * dtype.itemsize), 1)
         padding = np.full((min(most, max(map(len, gaps), default=0)), width), value, dtype)
         for rows in (piece for gap in gaps for piece in split(gap, most)):
-            self._writer.write(tensor.key, rows.start * width, padding[: len(rows)])
+            self._values.write(tensor.key, rows.start * width, padding[: len(rows)])
+
+    def keep_receipts(self) -> None:
+        self._values.keep_receipts()
+
+    def hand_over(self, *, durably: bool) -> Written:
+        return Written(self._values.hand_over(durably=durably))
+
+    def holds(self, written: Written) -> bool:
+        return self._values.holds(written.extents)
+
+    def take_over(self, written: Written) -> None:
+        self._values.take_over(written.extents)
+
+    def skipped(self) -> int:
+        return self._values.outlet.skipped
+
+    def stop(self) -> None:
+        self._values.outlet.stop()
 
 
-def stack_gaps(blueprint: Blueprint) -> Iterator[tuple[Binding, str, list[range]]]:
-    """The rows of each stack that belong to no id, ascending, with the table and the slot that they pad."""
+@dataclass(frozen=True, slots=True)
+class _Member:
+    """A table's slot in a stack. It pads the rows of each shard from `start` to `end` that are not its own."""
+
+    binding: Binding
+    slot: str
+    start: int
+    end: int
+
+    def gaps(self, shards: Iterable[int], band: range | None = None) -> list[range]:
+        rows = self.binding.rows
+        start, end = max(self.start, band.start if band else 0), min(self.end, band.stop if band else self.end)
+        found = []
+        for shard in shards if start < end else ():
+            base, after = shard * (rows.stride or 0), rows.offset + len(rows.shard_ids(shard))
+            found += [range(base + start, base + min(rows.offset, end)), range(base + max(after, start), base + end)]
+        return [gap for gap in found if gap]
+
+
+def _stacks(blueprint: Blueprint) -> dict[str, list[_Member]]:
     stacked: defaultdict[str, list[tuple[Binding, str]]] = defaultdict(list)
     for binding in sorted(blueprint.bindings, key=lambda binding: binding.rows.offset):
         if binding.rows.stride is not None:
             for slot, key in binding.keys.items():
                 stacked[key].append((binding, slot))
-    for members in stacked.values():
-        first = members[0][0]
-        stride = first.rows.stride or 0
-        ends = [member.rows.offset for member, _ in members[1:]] + [stride]
-        for (member, slot), end in zip(members, ends, strict=True):
-            gaps = []
-            for shard in range(member.rows.shards):
-                start = member.rows.shard_start(shard)
-                if member is first:
-                    gaps.append(range(shard * stride, start))
-                gaps.append(range(start + len(member.rows.shard_ids(shard)), shard * stride + end))
-            yield member, slot, [gap for gap in gaps if gap]
+    stacks = {}
+    for key, members in stacked.items():
+        edges = [0, *(binding.rows.offset for binding, _ in members[1:]), members[0][0].rows.stride or 0]
+        stacks[key] = [_Member(*member, *span) for member, span in zip(members, pairwise(edges), strict=True)]
+    return stacks
+
+
+def stack_gaps(blueprint: Blueprint) -> Iterator[tuple[Binding, str, list[range]]]:
+    """The rows of each stack that belong to no id, ascending, with the table and the slot that they pad."""
+    for member in chain.from_iterable(_stacks(blueprint).values()):
+        yield member.binding, member.slot, member.gaps(range(member.binding.rows.shards))

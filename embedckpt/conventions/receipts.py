@@ -1,20 +1,54 @@
-"""Verifying a source that several processes read, each a part of it.
+"""What a process that does a part of a job hands to the one that commits it.
 
 A checksum may cover more than one process reads. Each hands over the CRCs of the bytes that it did read, and the one
-that commits takes them over and joins them. So nothing is read twice, and nothing goes unverified.
+that commits takes them over and joins them. So nothing is read twice, and nothing goes unverified. The same goes for
+the checksums of what is written.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Protocol, TypeAlias, runtime_checkable
 
-from embedckpt.conventions.catalog import Source
+from embedckpt.conventions.catalog import Source, Target
 from embedckpt.formats.base import Reader
 from embedckpt.formats.extents import Seen
 
 #: What is left to verify, for each of a source's readers.
 SourceReceipt: TypeAlias = tuple[tuple[Seen, ...], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Written:
+    #: Of a checkpoint.
+    extents: tuple[Seen, ...] = ()
+    #: Of a store: the number of an array, that of a file of it, and the file's digest.
+    files: tuple[tuple[int, int, str], ...] = ()
+
+
+class Destination(Target, Protocol):
+    """A target that can be pickled, and then written in parts by its copies, or by one run after another."""
+
+    def fill(self, keys: Sequence[str], shards: range | None, period: int, band: range | None) -> None:
+        """Write what these tensors have from no source: all, or that within a `transfer.batches.Batch`."""
+
+    def keep_receipts(self) -> None:
+        """From now on, note what `hand_over` needs."""
+
+    def hand_over(self, *, durably: bool) -> Written:
+        """All that was written since the last call. Call while nothing is being written."""
+
+    def holds(self, written: Written) -> bool:
+        """Whether what an earlier run handed over is still there."""
+
+    def take_over(self, written: Written) -> None: ...
+
+    def skipped(self) -> int:
+        """The bytes that it was given, and found that an earlier run had written."""
+
+    def stop(self) -> None:
+        """Nothing that it was given is written after this returns."""
 
 
 @runtime_checkable

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from embedckpt.common.dtypes import Array
-from embedckpt.conventions.catalog import Part, Source, interleaving
+from embedckpt.conventions.catalog import Part, Source, Unpacking, interleaving, unpacking
 from embedckpt.conventions.receipts import readers_of
 from embedckpt.formats.base import Reader
 from embedckpt.storage.location import Location
@@ -16,6 +16,7 @@ class Spliced:
 
     def __init__(self, main: Source, other: Source, is_other: Callable[[Part], bool]) -> None:
         self.catalog = main.catalog
+        self.sources = main, other
         self._main = main
         self._other = other
         self._is_other = is_other
@@ -35,6 +36,9 @@ class Spliced:
 
     def interleaving(self, part: Part) -> int:
         return interleaving(self._giver(part), part)
+
+    def unpacking(self, part: Part) -> Unpacking | None:
+        return unpacking(self._giver(part), part)
 
     def grain(self, part: Part) -> int:
         return self._giver(part).grain(part)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from embedckpt.common.dtypes import Array, as_bytes
-from embedckpt.conventions.catalog import Catalog, Part, Source
+from embedckpt.conventions.catalog import Catalog, Part, Source, Unpacking, unpacking
 from embedckpt.conventions.receipts import readers_of
 from embedckpt.edits.table import EditedTable
 from embedckpt.formats.base import Reader
@@ -25,6 +25,7 @@ class EditedSource:
     ) -> None:
         self.catalog = catalog
         self.tables: Mapping[str | None, EditedTable] = {table.change.after.table.name: table for table in tables}
+        self.sources = (source,)
         self._source = source
         self._generated = generated
 
@@ -45,6 +46,14 @@ class EditedSource:
         inputs = dict.fromkeys(each for part in parts for each in self._inputs(part))
         order = {each: number for number, each in enumerate(self._source.schedule(list(inputs)))}
         return sorted(parts, key=lambda part: max(map(order.__getitem__, self._inputs(part)), default=len(order)))
+
+    def unpacking(self, part: Part) -> Unpacking | None:
+        """A pass over a slot, for its mean or to reorder it, is not to be made again for each piece of it."""
+        found = next(filter(None, (unpacking(self._source, each) for each in self._inputs(part))), None)
+        table = self.tables.get(part.table)
+        if table and (found or not table.is_prepared(part.name)):
+            return Unpacking(found.name if found else (part.table, part.name))
+        return found
 
     def grain(self, part: Part) -> int:
         return max(map(self._source.grain, self._inputs(part)), default=1)

@@ -7,16 +7,16 @@ stops them as soon as it would stop a copy.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from embedckpt.common.errors import RequestError
-from embedckpt.conventions.catalog import Part, Source, Target
+from embedckpt.conventions.catalog import Part, Source
 from embedckpt.edits.table import EditedTable
 from embedckpt.storage.scratch import Scratch
 from embedckpt.transfer.budget import Budget
+from embedckpt.transfer.carrying import Roundings
 from embedckpt.transfer.plan import Plan
-from embedckpt.transfer.runner import Progress, for_each_window, read_window
 
 #: By their names in the output.
 Tables = Mapping[str | None, EditedTable]
@@ -41,44 +41,48 @@ def scratch_needed(tables: Tables, parts: Sequence[Part]) -> int:
     return most
 
 
-def copy_in_stages(
-    plan: Plan,
-    source: Source,
-    target: Target,
-    tables: Tables,
-    budget: Budget,
-    scratch: Scratch,
-    progress: Progress | None,
-) -> None:
-    """Like `copy`, for a source that gives these edited tables."""
-    uses = Counter(each for move in plan.moves for each in _inputs(tables, move.part))
-    start, done, total = 0, 0, plan.nbytes
+class Stages:
+    """The `Passes` of a source that gives these edited tables."""
 
-    def report(moved: int, _: int) -> None:
-        if progress:
-            progress(done + moved, total)
+    def __init__(self, source: Source, tables: Tables, budget: Budget, scratch: Scratch) -> None:
+        self._source, self._tables, self._budget, self._scratch = source, tables, budget, scratch
+        self._uses: Counter[tuple[EditedTable, str]] = Counter()
 
-    def is_prepared(part: Part) -> bool:
-        return part.table not in tables or tables[part.table].is_prepared(part.name)
+    def expect(self, parts: Sequence[Part]) -> None:
+        self._uses.update(each for part in parts for each in _inputs(self._tables, part))
 
-    try:
-        while start < len(plan.moves):
-            first = plan.moves[start].part
-            if not is_prepared(first):
-                tables[first.table].prepare(first.name, budget, scratch)
-            ahead = range(start + 1, len(plan.moves))
-            stop = next((number for number in ahead if not is_prepared(plan.moves[number].part)), len(plan.moves))
-            stage = replace(plan, moves=plan.moves[start:stop])
-            for_each_window(stage, lambda part, ids: target.write(part, ids, read_window(source, part, ids)), report)
-            for table, slot in (each for move in stage.moves for each in _inputs(tables, move.part)):
-                uses[table, slot] -= 1
-                if not uses[table, slot]:
-                    table.release(slot)
-            start, done = stop, done + stage.nbytes
-    except RequestError:
-        source.check()  # a value that is refused may be one that was damaged
-        raise
-    finally:
-        for table, slot in uses:
+    def _is_prepared(self, part: Part) -> bool:
+        return part.table not in self._tables or self._tables[part.table].is_prepared(part.name)
+
+    def run(self, plan: Plan, copy: Callable[[Plan], None]) -> None:
+        start, moves = 0, plan.moves
+        try:
+            while start < len(moves):
+                first = moves[start].part
+                if not self._is_prepared(first):
+                    self._tables[first.table].prepare(first.name, self._budget, self._scratch)
+                ahead = range(start + 1, len(moves))
+                stop = next((number for number in ahead if not self._is_prepared(moves[number].part)), len(moves))
+                copy(replace(plan, moves=moves[start:stop]))
+                for table, slot in (each for move in moves[start:stop] for each in _inputs(self._tables, move.part)):
+                    self._uses[table, slot] -= 1
+                    if not self._uses[table, slot]:
+                        table.release(slot)
+                start = stop
+        except RequestError:
+            self._source.check()  # a value that is refused may be one that was damaged
+            raise
+
+    def release(self) -> None:
+        for table, slot in self._uses:
             table.release(slot)
-    source.check()
+        self._uses.clear()
+
+    def hand_over(self) -> Roundings:
+        errors = ((name or "", *item) for name, table in self._tables.items() for item in table.errors.items())
+        return tuple(each for each in errors if each[-1])
+
+    def take_over(self, roundings: Roundings) -> None:
+        for name, slot, error in roundings:
+            errors = self._tables[name].errors
+            errors[slot] = max(errors[slot], error)

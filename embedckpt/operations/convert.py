@@ -53,6 +53,7 @@ def convert(
     overwrite: bool = False,
     source_options: SourceOptions | None = None,
     resources: Resources | None = None,
+    resume: bool = False,
     dry_run: bool = False,
 ) -> TransferReport:
     """Write a checkpoint or a store in another format or placement, with no store in between.
@@ -60,6 +61,8 @@ def convert(
     The placement is that of the arguments, over that of the `layout` file or of the source. With `like`, a
     checkpoint of the target model gives the placement, the keys and the other tensors. `edits` is a file of
     changes to make to the tables on the way; `layout` and `like` then describe the edited tables.
+
+    With `resume`, what a killed run of the same job has written is not written again.
     """
     options, limits = source_options or SourceOptions(), resources or Resources()
     asked = PlacementOptions(sharding, num_shards, num_devices, cores_per_device, device_kind)
@@ -80,7 +83,7 @@ def convert(
             )
         numbers = select_tables(catalog.tables, table_names, table_ids, catalog.location)
         is_filtered = bool(table_names or table_ids)
-        choose = partial(Output.choose, output, to, overwrite=overwrite, dry_run=dry_run)
+        choose = partial(Output.choose, output, to, overwrite=overwrite, dry_run=dry_run, resume=resume)
         format = None if like is not None else choose(catalog.format).format
         tables_only = tables_only or like is not None
         if edit_list:

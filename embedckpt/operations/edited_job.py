@@ -6,22 +6,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from embedckpt.common.dtypes import Array
 from embedckpt.common.errors import RequestError, listed, quoted
-from embedckpt.conventions.catalog import Catalog, Holding, Part, Source, Target
+from embedckpt.conventions.catalog import Catalog, Holding, Part
 from embedckpt.conventions.request import Design
 from embedckpt.edits.source import EditedSource
-from embedckpt.edits.stages import copy_in_stages, scratch_needed
+from embedckpt.edits.stages import Stages, scratch_needed
 from embedckpt.edits.table import EditedTable
 from embedckpt.operations.options import Resources, budget_of, scratch_of
 from embedckpt.operations.reports import EditSummary, SlotEdit, TransferReport, fates
 from embedckpt.transfer.budget import Budget
 from embedckpt.transfer.plan import Plan
-
-
-class _Nowhere:
-    def write(self, part: Part, ids: range, values: Array) -> None:
-        """A dry run keeps nothing."""
+from embedckpt.transfer.runner import for_each_window, read_window
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,17 +42,29 @@ class EditedJob:
                     return replace(budget, threads=threads)
         return replace(single, threads=1)
 
-    def copy(self, plan: Plan, source: Source, target: Target) -> None:
-        """`source` is the edited one, or a blend of it."""
-        scratch, progress = scratch_of(self.resources), self.resources.progress
-        copy_in_stages(plan, source, target, self.source.tables, self.budget(), scratch, progress)
+    def stages(self) -> Stages:
+        budget = self.budget() if self.resources.scheduler is None else replace(self.budget(), threads=1)
+        return Stages(self.source, self.source.tables, budget, scratch_of(self.resources))
+
+    def _rehearse(self, plan: Plan) -> None:
+        """Read, and keep nothing."""
+        stages, progress = self.stages(), self.resources.progress
+        stages.expect([move.part for move in plan.moves])
+        try:
+            stages.run(plan, lambda stage: for_each_window(stage, self._read, progress))
+        finally:
+            stages.release()
+        self.source.check()
+
+    def _read(self, part: Part, ids: range) -> None:
+        read_window(self.source, part, ids)
 
     def completed(self, report: TransferReport, cargo: Catalog, plan: Plan) -> TransferReport:
         """The report with the edits, and told of the source as it was. A dry run reads the slots that it rounds."""
         tables = self.source.tables
         if report.dry_run:
             rounded = [m for m in plan.moves if m.part.table in tables and m.part.name in tables[m.part.table].errors]
-            self.copy(replace(plan, moves=tuple(rounded)), self.source, _Nowhere())
+            self._rehearse(replace(plan, moves=tuple(rounded)))
         rewritten = {fate.key for fate in report.tensors if fate.action == "rewritten"}
         if self.origin and self.original.origin and cargo.others:
             rewritten |= {*self.original.origin.descriptive, *self.origin.generated}

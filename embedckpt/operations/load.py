@@ -14,19 +14,21 @@ from embedckpt.layout.placement import Placement
 from embedckpt.layout.table import Table
 from embedckpt.operations.boundary import job
 from embedckpt.operations.load_extras import Loading, with_extras
+from embedckpt.operations.moving import Moving
 from embedckpt.operations.options import Resources, SourceOptions, budget_of
 from embedckpt.operations.outputs import provenance_of
 from embedckpt.operations.reports import TransferReport, transfer_report
 from embedckpt.operations.selection import readable, select_shard, select_tables
 from embedckpt.operations.sources import hints_of, open_source
+from embedckpt.storage.bucket_site import PATIENCE_SECONDS
+from embedckpt.storage.journal import Attempt
 from embedckpt.storage.location import Location, PathLike
-from embedckpt.store import revisions
+from embedckpt.store import revisions, sites
 from embedckpt.store.leases import Claim
 from embedckpt.store.manifest import Manifest, Provenance
 from embedckpt.store.source import STORE, StoreSource
 from embedckpt.store.target import StoreLoad
-from embedckpt.transfer.plan import Plan, make_plan
-from embedckpt.transfer.runner import copy
+from embedckpt.transfer.plan import make_plan
 
 
 @job
@@ -41,6 +43,7 @@ def load(
     source_options: SourceOptions | None = None,
     resources: Resources | None = None,
     wait: float = 0,
+    resume: bool = False,
     dry_run: bool = False,
 ) -> TransferReport:
     """Load tables, with their slots, into a store in one commit: all of them, or those chosen, or one shard of them.
@@ -66,19 +69,21 @@ def load(
             with revisions.reading(location, "load") if manifest.extras else nullcontext(manifest) as latest:
                 base = replace(manifest, extras=latest.extras)
                 loading = with_extras(location, base, source, cargo)
-            plan, commit = commit_load(location, base, loading, provenance_of(cargo), limits, dry_run)
-            return transfer_report(
+            moving, commit = commit_load(location, base, loading, provenance_of(cargo), limits, dry_run, resume)
+            report = transfer_report(
                 source.catalog,
                 loading.cargo,
-                plan,
+                moving.plan,
                 output=location,
                 format=STORE,
                 placement=layout.placement,
                 commit=commit,
                 dry_run=dry_run,
             )
+            return moving.completed(report)
 
-    return revisions.waiting(wait, attempt)
+    # In a bucket, the lease of a run that was killed on another machine takes a moment to expire.
+    return revisions.waiting(max(wait, PATIENCE_SECONDS) if resume and location.is_remote else wait, attempt)
 
 
 def commit_load(
@@ -88,20 +93,27 @@ def commit_load(
     provenance: Provenance,
     resources: Resources,
     dry_run: bool = False,
-) -> tuple[Plan, str | None]:
-    """Write tables that agree with the store's layout, and commit them. Returns the plan and the commit."""
+    resume: bool = False,
+) -> tuple[Moving, str | None]:
+    """Write tables that agree with the store's layout, and commit them. Returns the run and the commit."""
     budget, cargo = budget_of(resources), loading.cargo
     target = StoreLoad(base, cargo, provenance, loading.extras is not None, loading.extras)
-    plan = make_plan(loading.source, cargo.parts(), budget, target.grid)
+    moving = Moving(
+        loading.source, make_plan(loading.source, cargo.parts(), budget, target.grid), store, None, resources
+    )
     if dry_run:
-        return plan, None
+        return moving, None
     claim = Claim(tuple(base.table_ids[table.name] for table in cargo.tables), cargo.shard)
-    with revisions.writing(store, "load", claim, base) as transaction:
+    attempt = moving.attempt(cargo, base.configured, resume) if provenance.path else Attempt()
+    with (
+        revisions.writing(store, "load", claim, base) as transaction,
+        sites.loading(transaction, claim, attempt) as site,
+    ):
         loading.checked(store, base, transaction.base)
-        target.start(transaction.new_folder, budget.window)
-        copy(plan, loading.source, target, resources.progress)
-        change = target.finish()
-        return plan, transaction.commit(lambda latest: change(loading.checked(store, base, latest))).commit
+        target.start(site, budget.window)
+        moving.run(target, site.journal)
+        change = target.finish(site)
+        return moving, transaction.commit(lambda latest: change(loading.checked(store, base, latest))).commit
 
 
 def _held_gradient_warnings(manifest: Manifest, cargo: Catalog) -> list[str]:

@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, replace
+from hashlib import sha256
 
 from embedckpt.backup.repository import is_repository
 from embedckpt.common.errors import RequestError, listed, quoted, suggestion
-from embedckpt.conventions.catalog import Catalog, Source, Target
-from embedckpt.conventions.checkpoint_target import CheckpointTarget
+from embedckpt.conventions.catalog import Catalog, Source
+from embedckpt.conventions.checkpoint_target import CheckpointDestination
 from embedckpt.conventions.request import Design
 from embedckpt.formats.orbax.folders import later_steps
+from embedckpt.formats.output import Manner
 from embedckpt.formats.registry import SINGLE_FILE, SUFFIXES, format_at, format_named
 from embedckpt.layout.layout import Layout
 from embedckpt.layout.placement import Placement
 from embedckpt.operations.edited_job import EditedJob
-from embedckpt.operations.options import Resources, budget_of
+from embedckpt.operations.moving import Files, Moving, shard_rows
+from embedckpt.operations.options import Resources, budget_of, scratch_of
 from embedckpt.operations.reports import TransferReport, transfer_report
 from embedckpt.storage.location import Location, PathLike
 from embedckpt.store.manifest import Provenance
-from embedckpt.store.revisions import is_store
+from embedckpt.store.revisions import first_manifest, is_store
+from embedckpt.store.sites import new_store, refuse_existing
 from embedckpt.store.source import STORE
-from embedckpt.store.target import NewStore, refuse_existing
-from embedckpt.transfer.plan import Plan, make_plan, plan_between_tensors
-from embedckpt.transfer.runner import copy
+from embedckpt.store.target import StoreLoad
+from embedckpt.transfer.plan import make_plan, plan_between_tensors
 
 FORMATS = ("tf", "orbax", "hdf5", "npz", "safetensors", STORE)
 
@@ -40,9 +43,12 @@ class Output:
     dry_run: bool
     #: False if the format follows from the suffix or the source.
     is_asked: bool = True
+    resume: bool = False
 
     @classmethod
-    def choose(cls, path: PathLike, to: str | None, usual: str | None, overwrite: bool, dry_run: bool) -> Output:
+    def choose(
+        cls, path: PathLike, to: str | None, usual: str | None, overwrite: bool, dry_run: bool, resume: bool = False
+    ) -> Output:
         """The format is `to`, or else that of the suffix, or else the `usual` one: the source's."""
         location = Location.parse(path)
         by_suffix = next((name for suffix, name in SUFFIXES.items() if location.name.lower().endswith(suffix)), None)
@@ -56,7 +62,9 @@ class Output:
         if name in SINGLE_FILE and (location.is_folder() or os.fspath(path).endswith("/")):
             raise RequestError(f"the output is a folder, and {name} is one file", file=location, remedy="name a file")
         # The output takes the place of what a link points to, not of the link.
-        return cls(location.resolved() if location.is_link() else location, name, overwrite, dry_run, to is not None)
+        return cls(
+            location.resolved() if location.is_link() else location, name, overwrite, dry_run, to is not None, resume
+        )
 
     def refuse_overlap(self, source: Source) -> None:
         output = self.location.resolved()
@@ -93,6 +101,14 @@ class Output:
                 remedy="choose another output, or remove that one first",
             )
 
+    def refuse_cluster(self, resources: Resources) -> None:
+        if resources.scheduler is not None and self.format in SINGLE_FILE:
+            raise RequestError(
+                f"{self.format} is one file, which cannot be written from many machines",
+                file=self.location,
+                remedy="write --to tf, orbax or store, or leave out --scheduler",
+            )
+
     def later_step_warnings(self, step: int | None) -> tuple[str, ...]:
         later = later_steps(self.location, step or 0) if self.format == "orbax" else []
         warning = f"{self.location} also has the later step {listed(later)}; ask for step {step or 0} to read this one"
@@ -110,6 +126,7 @@ def write_checkpoint(
     output.refuse_overlap(source)
     output.refuse_misleading_name()
     output.refuse_other_format()
+    output.refuse_cluster(resources)
     blueprint, format = design.blueprint, format_named(output.format)
     carried = blueprint.saved_keys.keys() - design.generated.keys()
     rewritten = {tensor.key for tensor in cargo.others} - carried
@@ -124,13 +141,17 @@ def write_checkpoint(
     else:
         budget = budget_of(resources)
         plan = plan_between_tensors(source, cargo.parts(), budget, lambda part: blueprint.interleaving(part.table))
+    manner = Manner(scratch_of(resources), shard_rows=shard_rows(blueprint))
+    files = Files(blueprint, format.pack(output.location, blueprint.contents, manner))
+    moving = Moving(source, plan, output.location, files, resources, edits)
     if output.dry_run:
         format.check_output(output.location, blueprint.contents, output.overwrite)
     else:
-        with format.open_writer(output.location, blueprint.contents, output.overwrite) as writer:
-            target = CheckpointTarget(writer, design)
-            _copy(plan, source, target, resources, edits)
-            target.publish()
+        form = blueprint, {key: sha256(data).hexdigest() for key, data in design.generated.items()}
+        manner = replace(manner, attempt=moving.attempt(cargo, form, output.resume))
+        with format.open_writer(output.location, blueprint.contents, output.overwrite, manner) as writer:
+            moving.run(CheckpointDestination(writer.values, design), writer.journal)
+            writer.publish()
     is_in_id_order = output.format in SINGLE_FILE and cargo.shard is None
     report = transfer_report(
         source.catalog,
@@ -143,7 +164,7 @@ def write_checkpoint(
         dry_run=output.dry_run,
         rewritten=rewritten,
     )
-    return edits.completed(report, cargo, plan) if edits else report
+    return moving.completed(edits.completed(report, cargo, plan) if edits else report)
 
 
 def write_store(
@@ -158,11 +179,15 @@ def write_store(
             "a store needs a table, and none was found", file=cargo.location, remedy="name one with --source-table"
         )
     budget = edits.budget() if edits else budget_of(resources)
-    store = NewStore(Layout(cargo.tables, cargo.placement), cargo, provenance_of(cargo))
-    plan = make_plan(source, cargo.parts(), budget, store.load.grid)
+    first = first_manifest(Layout(cargo.tables, cargo.placement))
+    load = StoreLoad(first, cargo, provenance_of(cargo), with_extras=cargo.shard in (None, 0))
+    plan = make_plan(source, cargo.parts(), budget, load.grid)
+    moving, commit = Moving(source, plan, output.location, None, resources, edits), None
     if not output.dry_run:
-        with store.building(output.location, output.overwrite, budget.window) as target:
-            _copy(plan, source, target, resources, edits)
+        with new_store(output.location, output.overwrite, moving.attempt(cargo, STORE, output.resume)) as new:
+            load.start(new.site, budget.window)
+            moving.run(load, new.site.journal)
+            commit = new.publish(load.finish(new.site)(first)).commit
     report = transfer_report(
         source.catalog,
         cargo,
@@ -170,14 +195,7 @@ def write_store(
         output=output.location,
         format=STORE,
         placement=cargo.placement,
-        commit=None if output.dry_run else store.manifest.commit,
+        commit=commit,
         dry_run=output.dry_run,
     )
-    return edits.completed(report, cargo, plan) if edits else report
-
-
-def _copy(plan: Plan, source: Source, target: Target, resources: Resources, edits: EditedJob | None) -> None:
-    if edits:
-        edits.copy(plan, source, target)
-    else:
-        copy(plan, source, target, resources.progress)
+    return moving.completed(edits.completed(report, cargo, plan) if edits else report)

@@ -112,6 +112,13 @@ class TransferReport:
     warnings: tuple[str, ...]
     #: Each table that `convert` edits.
     edits: tuple[EditSummary, ...] = ()
+    #: The groups of tasks that a worker is given, and that `resume` does not do again.
+    batches: int = 0
+    #: About how many ranged reads it takes, and how many requests it would take to write the output into a bucket.
+    reads: int = 0
+    writes: int = 0
+    #: The bytes that an earlier run had written already.
+    resumed_bytes: int = 0
 
 
 def summarise_placement(placement: Placement, order_known: bool = True) -> PlacementSummary:

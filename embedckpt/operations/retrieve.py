@@ -38,6 +38,7 @@ def retrieve(
     allow_mixed: bool = False,
     overwrite: bool = False,
     resources: Resources | None = None,
+    resume: bool = False,
     dry_run: bool = False,
 ) -> TransferReport:
     """Write a store's tables, or one shard of them, as a checkpoint.
@@ -55,7 +56,7 @@ def retrieve(
         source = StoreSource(location, manifest, numbers, shard, allow_mixed)
         cargo = narrowed(source.catalog, range(len(numbers)), weights_only=weights_only, tables_only=tables_only)
         loaded_format = source.provenance.format if source.provenance else None
-        target = Output.choose(output, to, loaded_format, overwrite, dry_run)
+        target = Output.choose(output, to, loaded_format, overwrite, dry_run, resume)
         if grad_accum_debug:
             cargo = with_gradient_accumulators(cargo, strictly=bool(table_names or table_ids))
         elif target.format not in (loaded_format, STORE):

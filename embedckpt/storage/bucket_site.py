@@ -19,7 +19,7 @@ from embedckpt.common.errors import ConflictError, EmbedckptError, StorageError
 from embedckpt.storage.buckets import objects
 from embedckpt.storage.buckets.multipart import Multipart
 from embedckpt.storage.concurrent import Batch, concurrently
-from embedckpt.storage.journal import Attempt, JobRecord, Journal, read_record, remove_record, write_record
+from embedckpt.storage.journal import Attempt, JobRecord, Journal, read_record, write_record
 from embedckpt.storage.location import Location
 from embedckpt.storage.locks import HeldFile, is_held
 from embedckpt.storage.publish import written_first
@@ -28,7 +28,7 @@ from embedckpt.storage.staging import STEM, is_staging, is_worth_keeping
 from embedckpt.storage.uploads import BucketOutlet, Uploads
 
 # A lock whose holder died on another machine expires within this time.
-_PATIENCE_SECONDS = 40
+PATIENCE_SECONDS = 40
 _GUARD_SECONDS = 2
 
 
@@ -87,8 +87,11 @@ class BucketSite:
     outlet: BucketOutlet
     journal: Journal
 
-    def __init__(self, folder: Location, scratch: Scratch, attempt: Attempt, subject: str = "") -> None:
+    def __init__(
+        self, folder: Location, scratch: Scratch, attempt: Attempt, subject: str = "", label: Location | None = None
+    ) -> None:
         self.folder = folder
+        self._label = label or folder
         #: A place for objects that never take their real names.
         self.home = _home(folder, subject)
         #: Set while nothing may be removed, because it is not known whether it is needed.
@@ -98,7 +101,7 @@ class BucketSite:
         self._is_committed = False
 
     def __enter__(self) -> Self:
-        lock, deadline = Location(f"{self.home.path}.lock"), time.monotonic() + _PATIENCE_SECONDS
+        lock, deadline = Location(f"{self.home.path}.lock"), time.monotonic() + PATIENCE_SECONDS
         while True:
             with suppress(FileExistsError):
                 self._held = HeldFile(lock)
@@ -108,7 +111,7 @@ class BucketSite:
             if not self._attempt.resumes or time.monotonic() >= deadline:
                 raise ConflictError(
                     "another process is writing this output",
-                    file=self.folder / self._subject if self._subject else self.folder,
+                    file=self._label,
                     remedy="choose another output; if that process was killed, try again in half a minute",
                 )
 
@@ -154,11 +157,7 @@ class BucketSite:
         finally:
             (found,) = listing.results()
         if absent := next((location for location, size in sizes.items() if found.get(location) != size), None):
-            raise StorageError(
-                "a file of the output was written, and is not there",
-                file=absent,
-                remedy="leave the output alone while the job runs, and run this again",
-            )
+            raise never_arrived(absent)
 
     def commit(self, data: bytes) -> None:
         """Write the marker."""
@@ -166,6 +165,12 @@ class BucketSite:
         assert record and record.marker
         marker = self.folder / record.marker
         self.commit_by(lambda: objects.put_if(marker, record.marker_before, data) is not None)
+
+    def commit_last(self, overwrite: bool) -> None:
+        """Complete the outlet's `last` object."""
+        self.outlet.flush()
+        ((upload, tags),) = self.outlet.unfinished().items()
+        self.commit_by(lambda: upload.complete(tags, overwrite=overwrite))
 
     def commit_by(self, step: Callable[[], bool]) -> None:
         """Take the step that makes the output appear. It returns False if another process was first."""
@@ -180,7 +185,7 @@ class BucketSite:
         if not self._is_committed:
             self.is_in_doubt = bool(self._record and self._record.owned)  # those names may now be the other's
             commit_point.retreat()
-            raise written_first(self.folder / self._subject if self._subject else self.folder)
+            raise written_first(self._label)
         self.is_in_doubt = False
 
     def __exit__(
@@ -213,25 +218,31 @@ class BucketSite:
         self.home.remove()
 
 
+def never_arrived(file: Location) -> StorageError:
+    return StorageError(
+        "a file of the output was written, and is not there",
+        file=file,
+        remedy="leave the output alone while the job runs, and see that any workers have the same storage",
+    )
+
+
 def _sizes(folder: Location) -> dict[Location, int]:
     return {folder / entry.name: entry.size for entry in objects.entries(folder)}
 
 
-def unfinished_tokens(folder: Location, names: Collection[str]) -> list[str]:
-    """The tokens of the jobs that are under way in a folder with these names, or are kept. Others are given up."""
+def unfinished_tokens(folder: Location, *, giving_up: bool) -> list[str]:
+    """The tokens of the jobs that have a record in a folder. `giving_up` removes those that nobody will resume."""
     tokens = []
-    for home in (folder / name for name in names if is_staging(name) and not name.endswith(".lock")):
+    for home in (folder / name for name in folder.names() if is_staging(name) and not name.endswith(".lock")):
         record = read_record(home)
-        if record and not record.is_spared and not record.owned:
+        if record and giving_up and not record.is_spared:
             with suppress(FileExistsError):
                 held = HeldFile(Location(f"{home.path}.lock"))
                 try:
                     if (record := read_record(home)) and not record.is_spared:
-                        remove_record(home)
                         home.remove()
                         record = None
                 finally:
                     held.release()
-        if record:
-            tokens.append(record.token)
+        tokens += [record.token] if record else []
     return tokens

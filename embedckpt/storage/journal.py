@@ -95,12 +95,8 @@ def read_record(folder: Location) -> JobRecord | None:
 
 def write_record(folder: Location, record: JobRecord) -> None:
     if not folder.is_remote:
-        remove_record(folder)
+        (folder / _RECORD).remove()
     write_file(folder / _RECORD, encode(record))
-
-
-def remove_record(folder: Location) -> None:
-    (folder / _RECORD).remove()
 
 
 class Journal:
@@ -115,7 +111,6 @@ class Journal:
         numbers = (name.partition(".")[0] for name in self._earlier)
         self._numbers = itertools.count(1 + max((int(each) for each in numbers if each.isdecimal()), default=0))
         self._pending: list[Batch[bytes, None]] = []
-        self.is_used = bool(self._earlier)
 
     def earlier(self, kind: type[T]) -> list[T]:
         """The sound entries of this kind that earlier runs made, oldest first."""
@@ -130,7 +125,6 @@ class Journal:
 
     def add(self, entry: object) -> None:
         """An entry that cannot be written only means that some work may be done again."""
-        self.is_used = True
         location = self._folder / f"{next(self._numbers):09}.{type(entry).__name__}"
 
         def write(data: bytes) -> None:

@@ -24,6 +24,10 @@ _WRITEBACK_SIZE = 128 * KIB
 class Outlet(Protocol):
     """Where the files go. It can be pickled, and each file is then written by one copy, which may write it again."""
 
+    @property
+    def skipped(self) -> int:
+        """The bytes that were not written, because an earlier run had done that."""
+
     def write_at(self, file: PlannedFile, offset: int, data: Bytes) -> None: ...
 
     def holds(self, file: PlannedFile, span: range, crc: Crc, value: int) -> bool:
@@ -56,6 +60,7 @@ class FolderOutlet:
     """Folders are made as they are needed, but only while `root` is there."""
 
     root: Location
+    skipped = 0
 
     def write_at(self, file: PlannedFile, offset: int, data: Bytes) -> None:
         try:

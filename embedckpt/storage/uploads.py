@@ -6,13 +6,13 @@ import contextvars
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from embedckpt.common import interrupts
 from embedckpt.common.checksums import CRC32C, Crc
-from embedckpt.common.errors import ConflictError
+from embedckpt.common.errors import ConflictError, EmbedckptError
 from embedckpt.common.ranges import ceil_div
 from embedckpt.common.sizes import MIB
 from embedckpt.storage.buckets import objects
@@ -31,7 +31,7 @@ _THREADS = 16
 # The libraries hold a second copy of what they send.
 _MOST_IN_MEMORY = 50 * MIB
 # Complete pieces wait in scratch space, so that reading goes on while many are sent that were completed at once.
-_MOST_WAITING = 512 * MIB
+MOST_WAITING = 512 * MIB
 _SECONDS_BETWEEN_LOOKS = 0.1  # for an interrupt
 
 
@@ -101,7 +101,11 @@ class BucketOutlet:
     """An `Outlet`. `guard` raises once the output is no longer this job's to write. A copy gets `copies_guard`."""
 
     def __init__(
-        self, scratch: Scratch, guard: Callable[[], None], copies_guard: Callable[[], None], journal: Journal | None
+        self,
+        scratch: Scratch,
+        guard: Callable[[], None] = lambda: None,
+        copies_guard: Callable[[], None] = lambda: None,
+        journal: Journal | None = None,
     ) -> None:
         self._scratch, self._guard, self._copies_guard, self._journal = scratch, guard, copies_guard, journal
         #: The object whose appearance is the commit. It is always sent in parts, and `unfinished` gives those.
@@ -113,7 +117,7 @@ class BucketOutlet:
         self._present: Mapping[Location, int] = {}
         self._pool: ThreadPoolExecutor | None = None
         self._failures: list[BaseException] = []
-        self._waiting, self._in_memory = _Allowance(_MOST_WAITING), _Allowance(_MOST_IN_MEMORY)
+        self._waiting, self._in_memory = _Allowance(MOST_WAITING), _Allowance(_MOST_IN_MEMORY)
         self._unrecorded: list[Sent] = []
         self._sent_bytes = self._recorded_bytes = 0
         #: The bytes that an earlier run had sent already.
@@ -221,7 +225,7 @@ class BucketOutlet:
             raise self._failures[0]
 
     def flush(self, files: Iterable[Location] = ()) -> None:
-        with self._waiting.held(_MOST_WAITING):
+        with self._waiting.held(MOST_WAITING):
             self._raise_failure()
         if self._open:
             raise ValueError(f"{next(iter(self._open))[0]} was not written in full")
@@ -236,6 +240,10 @@ class BucketOutlet:
         if self._journal and self._unrecorded:
             self._journal.add(Uploads(tuple(self._unrecorded)))
             self._unrecorded = []
+        for upload in self.unfinished() if self._journal is None else ():  # nobody else knows of them
+            del self._objects[upload.location]
+            with suppress(EmbedckptError):
+                upload.abort()
 
     def unfinished(self) -> dict[Multipart, list[str]]:
         """The uploads that were begun and not completed, with the tags of their parts."""

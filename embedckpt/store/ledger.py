@@ -16,9 +16,10 @@ from dataclasses import Field, replace
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from embedckpt.common.errors import ConflictError, DamagedDataError, EmbedckptError
+from embedckpt.storage.bucket_site import unfinished_tokens
 from embedckpt.storage.location import Location
 from embedckpt.storage.publish import discard_draft, make_durable_folder, read_current, replace_if, sync
-from embedckpt.storage.staging import is_staging
+from embedckpt.storage.staging import is_staging, sweep_staging
 from embedckpt.store.digests import MAX_METADATA_SIZE, MissingFileError
 from embedckpt.store.leases import LEASES, Claim, HeldLease, leases_to_spare, new_id, now
 from embedckpt.store.manifest import SEAL, seal
@@ -165,6 +166,8 @@ class Ledger(ABC, Generic[R]):
             if held.release():
                 with suppress(OSError, EmbedckptError):  # the next writer tries again
                     self.collect()
+                    if not self.folder.is_remote:
+                        sweep_staging(self.folder)
 
     def collect(self) -> None:
         """Delete the folders and entries that neither the manifest nor a live lease needs."""
@@ -173,11 +176,14 @@ class Ledger(ABC, Generic[R]):
         folders, data = both(self.folder, lambda: _own_folders(self.folder), self.head_bytes)
         revision = self.parse(data)
         leases = leases_to_spare(self.manifest)
+        # In a bucket, the folders of a load that can be resumed go by its token, and outlive its lease.
+        is_idle = not any(lease.claim for lease in leases)
+        tokens = unfinished_tokens(self.folder, giving_up=is_idle) if self.folder.is_remote else []
         if (latest := self.head_bytes()) != data and self.parse(latest).commit != revision.commit:
             return  # a lease on the revision in between may have been missed; that writer collects next
         needed = revision.references()
         read = {name for lease in leases for name in lease.reads}
-        writers = tuple(lease.id for lease in leases)
+        writers = (*(lease.id for lease in leases), *tokens)
 
         def garbage_in(name: str) -> list[Location]:
             if name not in needed:

@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from embedckpt.common.dtypes import Array
-from embedckpt.common.errors import RequestError, listed, quoted
+from embedckpt.common.errors import RequestError, quoted
 from embedckpt.conventions.catalog import Catalog, Part
+from embedckpt.conventions.receipts import Written
 from embedckpt.layout.hyperparameters import MULTIPLY_LINEAR
-from embedckpt.layout.layout import Layout
 from embedckpt.layout.rowmap import RowMap
 from embedckpt.layout.table import Table
-from embedckpt.storage.files import write_file
+from embedckpt.storage.bucket_site import never_arrived
 from embedckpt.storage.location import Location
-from embedckpt.storage.publish import publish, sync_tree
-from embedckpt.storage.staging import Staging, is_staging
 from embedckpt.store.array_writer import ArrayWriter
 from embedckpt.store.grid import Grid
-from embedckpt.store.leases import LEASES
-from embedckpt.store.manifest import Extras, Manifest, Provenance, Segment, seal
+from embedckpt.store.manifest import Extras, Manifest, Provenance, Segment
 from embedckpt.store.once import after_load
-from embedckpt.store.revisions import DATA, MANIFEST, first_manifest, is_store
-from embedckpt.store.segments import ExtrasIndex, SegmentIndex, StoredTable, StoredTensor, array_name, finish_folder
+from embedckpt.store.overlapping import for_each
+from embedckpt.store.segments import (
+    INDEX,
+    ExtrasIndex,
+    SegmentIndex,
+    StoredTable,
+    StoredTensor,
+    array_name,
+    finish_folder,
+)
+from embedckpt.store.sites import Site
 
 
 class StoreLoad:
@@ -46,6 +51,7 @@ class StoreLoad:
         self._extras = (extras_source or source) if with_extras else None
         self._base = self._refined(base)
         self._writers: dict[tuple[str | None, str], ArrayWriter] = {}
+        self._on_trust: list[Location] = []
 
     def _refined(self, manifest: Manifest) -> Manifest:
         """The manifest with what only a checkpoint can tell: a tiny table's true rows, and what linears mean."""
@@ -67,8 +73,8 @@ class StoreLoad:
         rows = self._base.row_map(self._base.table_ids[part.table or ""]) if is_whole_table else RowMap(len(part.ids))
         return Grid.plan(rows, part.dim, part.dtype, file_size)
 
-    def start(self, new_folder: Callable[[], Location], file_size: int) -> None:
-        self._folder, self._extras_folder = new_folder(), new_folder()
+    def start(self, site: Site, file_size: int) -> None:
+        self._folder, self._extras_folder = site.new_folder(), site.new_folder()
         for holding in self._cargo.holdings:
             number = self._base.table_ids[holding.table.name]
             for position, slot in enumerate(holding.dtypes):
@@ -83,28 +89,67 @@ class StoreLoad:
     def write(self, part: Part, ids: range, values: Array) -> None:
         self._writers[part.table, part.name].write(part.ids.index(ids[0]), values)
 
-    def finish(self) -> Callable[[Manifest], Manifest]:
+    def fill(self, keys: Sequence[str], shards: range | None, period: int, band: range | None) -> None:
+        """A store has nothing but what it is given."""
+
+    def keep_receipts(self) -> None:
+        """Its arrays always do."""
+
+    def hand_over(self, *, durably: bool) -> Written:
+        digests = (writer.hand_over(durably=durably) for writer in self._writers.values())
+        return Written(files=tuple((array, *item) for array, each in enumerate(digests) for item in each.items()))
+
+    def holds(self, written: Written) -> bool:
+        writers = list(self._writers.values())
+        found = for_each(self._folder, lambda each: writers[each[0]].holds(*each[1:]), written.files)
+        return all(found)
+
+    def take_over(self, written: Written) -> None:
+        writers = list(self._writers.values())
+        for array, file, digest in written.files:
+            writers[array].take_over({file: digest})
+            self._on_trust.append(writers[array].location(file))
+
+    def skipped(self) -> int:
+        return 0
+
+    def stop(self) -> None:
+        """Every write is over when its call returns."""
+
+    def finish(self, site: Site) -> Callable[[Manifest], Manifest]:
         """Make all that was written durable. Returns the change that adds it to a manifest."""
         cargo = self._cargo
-        arrays = {key: writer.finish() for key, writer in self._writers.items()}
+        if self._on_trust and self._folder.is_remote:
+            folders = self._folder, self._extras_folder
+            there = {folder / name for folder in folders for name in folder.walk()}
+            if absent := next((file for file in self._on_trust if file not in there), None):
+                raise never_arrived(absent)
+        arrays = dict(
+            zip(self._writers, for_each(self._folder, ArrayWriter.finish, list(self._writers.values())), strict=True)
+        )
         tables = tuple(
             StoredTable(self._base.table_ids[h.table.name], {s: arrays[h.table.name, s] for s in h.dtypes}, h.lineage)
             for h in cargo.holdings
         )
-        index_digest = finish_folder(self._folder, SegmentIndex(tables))
+        index_digest = _finish_anew(self._folder, SegmentIndex(tables))
         numbers = tuple(table.id for table in tables)
-        segment = Segment(self._folder.name, index_digest, "rows", numbers, self._source, cargo.shard)
-        extras = None
         if self._extras:
             others = tuple(StoredTensor(tensor, arrays.get((None, tensor.key))) for tensor in cargo.others)
-            index_digest = finish_folder(self._extras_folder, ExtrasIndex(others, cargo.origin))
-            extras = Extras(self._extras_folder.name, index_digest, self._extras)
+            extras_digest = _finish_anew(self._extras_folder, ExtrasIndex(others, cargo.origin))
+        segment = Segment(site.settle(self._folder).name, index_digest, "rows", numbers, self._source, cargo.shard)
+        extras = Extras(site.settle(self._extras_folder).name, extras_digest, self._extras) if self._extras else None
 
         def change(latest: Manifest) -> Manifest:
             loaded = after_load(self._refined(latest).with_segment(segment), segment)
             return replace(loaded, extras=extras or latest.extras)
 
         return change
+
+
+def _finish_anew(folder: Location, index: SegmentIndex | ExtrasIndex) -> str:
+    if not folder.is_remote:
+        (folder / INDEX).remove()  # a run that was killed may have come this far
+    return finish_folder(folder, index)
 
 
 def _refined_table(table: Table, found: Table, is_partly_kept: bool) -> Table:
@@ -124,46 +169,3 @@ def _refined_table(table: Table, found: Table, is_partly_kept: bool) -> Table:
     table = replace(table, optimizer=found.optimizer, custom_slots=found.custom_slots)
     mode = {name: value for name, value in found.hyperparameters.items() if name == MULTIPLY_LINEAR}
     return replace(table, rows=found.rows, hyperparameters={**mode, **table.hyperparameters})
-
-
-def refuse_existing(output: Location, overwrite: bool) -> None:
-    """A new store takes the place of the whole folder, so nothing else may be in it, or be using it."""
-    if output.contains(Location(".")):
-        raise RequestError("a store cannot replace the working folder", file=output, remedy="name a new folder")
-    names = [name for name in output.names() if not is_staging(name)]
-    if output.is_file() or names:
-        if not is_store(output):
-            raise RequestError("something that is not a store is in the way", file=output, remedy="name a new folder")
-        if not overwrite:
-            raise RequestError("the output exists", file=output, remedy="choose another output, or pass --overwrite")
-        if foreign := [name for name in names if name not in (DATA, LEASES) and not name.startswith(MANIFEST)]:
-            raise RequestError(
-                "the store's folder has other files too, which replacing it would remove",
-                file=output,
-                found=listed(foreign),
-                remedy="move them out, or name a new folder",
-            )
-
-
-class NewStore:
-    """A whole store as an output: built out of sight, and published by one rename."""
-
-    def __init__(self, layout: Layout, cargo: Catalog, source: Provenance) -> None:
-        self.manifest = first_manifest(layout)
-        self.load = StoreLoad(self.manifest, cargo, source, with_extras=cargo.shard in (None, 0))
-
-    @contextmanager
-    def building(self, output: Location, overwrite: bool, file_size: int) -> Iterator[StoreLoad]:
-        """Give the target to write to. The store is published if the context ends without an error."""
-        refuse_existing(output, overwrite)
-        output = output.resolved()
-        with Staging(output, beside=True) as staging:
-            store = staging.folder / "store"
-            folders = (store / DATA / f"{self.manifest.commit}-{number}" for number in (1, 2))
-            self.load.start(lambda: next(folders), file_size)
-            yield self.load
-            write_file(store / MANIFEST, seal(self.load.finish()(self.manifest)))
-            write_file(store / f"{MANIFEST}.lock", b"")
-            sync_tree(store)
-            refuse_existing(output, overwrite)
-            publish(store, output, overwrite=output.is_folder())

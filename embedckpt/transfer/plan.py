@@ -20,20 +20,45 @@ class Move:
     cut: int | Grid
     #: Windows hold every so-manyth id: first those of one remainder, then those of the next.
     stride: int = 1
+    #: If set, only these of the remainders, which are themselves taken modulo `stride`.
+    classes: range | None = None
+    #: If set, only the rows at these positions in the part; for a grid, these files.
+    span: range | None = None
+
+    def _ids(self) -> range:
+        return self.part.ids if self.span is None else self.part.ids[as_slice(self.span)]
+
+    def _classes(self) -> tuple[int, int, int]:
+        """The rows of a short class, the number of those, and the number of classes that have one row more."""
+        short, longer = divmod(len(self._ids()), self.stride)
+        if self.classes is None:
+            return short, self.stride - longer, longer
+        below = [
+            n // self.stride * longer + min(n % self.stride, longer) for n in (self.classes.start, self.classes.stop)
+        ]
+        return short, len(self.classes) - below[1] + below[0], below[1] - below[0]
 
     def __len__(self) -> int:
         if isinstance(self.cut, Grid):
-            return len(self.cut)
-        short, longer = divmod(len(self.part.ids), self.stride)
-        return longer * ceil_div(short + 1, self.cut) + (self.stride - longer) * ceil_div(short, self.cut)
+            return len(self.cut if self.span is None else self.span)
+        rows, short, longer = self._classes()
+        return longer * ceil_div(rows + 1, self.cut) + short * ceil_div(rows, self.cut)
+
+    @property
+    def nbytes(self) -> int:
+        if isinstance(self.cut, Grid):
+            return self.part.nbytes if self.span is None else sum(map(len, self.windows())) * self.part.row_bytes
+        rows, short, longer = self._classes()
+        return (longer * (rows + 1) + short * rows) * self.part.row_bytes
 
     def windows(self) -> Iterator[range]:
-        ids, cut = self.part.ids, self.cut
+        cut, stride = self.cut, self.stride
         if isinstance(cut, Grid):
-            return (ids[as_slice(rows)] for rows in cut)
-        return (
-            window for first in range(min(self.stride, len(ids))) for window in split(ids[first :: self.stride], cut)
-        )
+            files = cut if self.span is None else filter(None, map(cut.file_ids, self.span))
+            return (self.part.ids[as_slice(rows)] for rows in files)
+        ids = self._ids()
+        firsts = range(min(stride, len(ids))) if self.classes is None else (first % stride for first in self.classes)
+        return (window for first in firsts for window in split(ids[first::stride], cut))
 
     @property
     def window_bytes(self) -> int:
@@ -48,7 +73,7 @@ class Plan:
 
     @property
     def nbytes(self) -> int:
-        return sum(move.part.nbytes for move in self.moves)
+        return sum(move.nbytes for move in self.moves)
 
     def __len__(self) -> int:
         """The number of tasks."""

@@ -42,7 +42,7 @@ def saved(**changes):
         (["retrieve", FOUR.folder, "all.npz"], "not a configured store"),
         (["load", "store", "nowhere"], "no such file"),
         (["load", "store", FOUR.config], "not a checkpoint"),
-        (["load", "store", "gs://bucket/model"], "only local paths"),
+        (["load", "store", "ftp://127.0.0.1/model"], "gs://"),
         (["load", "store", FOUR.path, "--table-name", "usr"], 'did you mean "user"'),
         (["load", "store", FOUR.path, "--table-id", 4], "0 to 3"),
         (["load", "store", FOUR.path, "--table-id", -1], "0 to 3"),

@@ -21,9 +21,10 @@ from embedckpt_cli.output import Voice
 @click.option("--edits", metavar="FILE", help="Resize, remap, cast, rename or drop tables, or change optimizers.")
 @options.output
 @options.source()
+@options.resume
 @options.dry_run
 @options.voice
-@options.resources
+@options.cluster_resources
 def convert(voice: Voice, **arguments: Any) -> int:
     """Write SOURCE in another format or placement.
 

@@ -18,9 +18,10 @@ from embedckpt_cli.output import Voice
 @options.shard
 @options.source()
 @options.wait
+@options.resume
 @options.dry_run
 @options.voice
-@options.resources
+@options.cluster_resources
 def load(voice: Voice, **arguments: Any) -> int:
     """Load tables and their slots from CHECKPOINT into STORE.
 

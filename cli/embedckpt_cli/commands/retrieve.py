@@ -19,9 +19,10 @@ from embedckpt_cli.output import Voice
 @options.output
 @click.option("--grad-accum-debug", is_flag=True, help="Also write each table's gradient_accumulators.")
 @click.option("--allow-mixed", is_flag=True, help=options.ALLOW_MIXED_HELP)
+@options.resume
 @options.dry_run
 @options.voice
-@options.resources
+@options.cluster_resources
 def retrieve(voice: Voice, **arguments: Any) -> int:
     """Write the tables of STORE as the checkpoint OUTPUT.
 

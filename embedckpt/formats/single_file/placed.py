@@ -104,16 +104,10 @@ def _in_folder(output: Location, overwrite: bool, manner: Manner, size: int) -> 
 
 @contextmanager
 def _in_bucket(output: Location, overwrite: bool, manner: Manner, size: int) -> Iterator[_Site]:
-    with BucketSite(output.parent, manner.scratch, manner.attempt, output.name) as site:
+    with BucketSite(output.parent, manner.scratch, manner.attempt, output.name, label=output) as site:
         site.begin()
         site.outlet.last = output
-
-        def commit() -> None:
-            site.outlet.flush()
-            ((upload, tags),) = site.outlet.unfinished().items()
-            site.commit_by(lambda: upload.complete(tags, overwrite=overwrite))
-
-        yield _Site(PlannedFile(site.outlet, output, size), site.journal, commit)
+        yield _Site(PlannedFile(site.outlet, output, size), site.journal, lambda: site.commit_last(overwrite))
 
 
 class _Values(ExtentWriter):

@@ -16,7 +16,7 @@ from embedckpt.layout.placement import Placement, PlacementOptions
 from embedckpt.operations.boundary import job
 from embedckpt.operations.convert import convert_cargo
 from embedckpt.operations.local_only import local_only
-from embedckpt.operations.options import Resources, SourceOptions, budget_of
+from embedckpt.operations.options import Resources, SourceOptions, budget_of, scratch_of
 from embedckpt.operations.outputs import Output
 from embedckpt.operations.reports import TransferReport, transfer_report
 from embedckpt.operations.selection import narrowed, select_tables
@@ -76,7 +76,8 @@ def _restore_whole(source: SnapshotSource, output: Output, resources: Resources)
     if output.dry_run:
         restoring.refuse_occupied(form, output.location, output.overwrite)
     else:
-        restoring.restore(source.snapshot, output.location, output.overwrite, Workers(budget, resources.progress))
+        workers = Workers(budget, resources.progress)
+        restoring.restore(source.snapshot, output.location, output.overwrite, workers, scratch_of(resources))
     report = transfer_report(
         catalog,
         catalog,

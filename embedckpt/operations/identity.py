@@ -1,0 +1,58 @@
+"""Digests by which a run knows the unfinished work of an earlier one for its own."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+from embedckpt._version import VERSION
+from embedckpt.backup.source import StoreSnapshot
+from embedckpt.common.records import encode
+from embedckpt.conventions.catalog import Catalog, Source
+from embedckpt.conventions.checkpoint_source import CheckpointSource
+from embedckpt.conventions.spliced import Spliced
+from embedckpt.edits.source import EditedSource
+from embedckpt.storage.journal import Identity
+from embedckpt.transfer.batches import Batches
+
+
+def identity_of(source: Source, cargo: Catalog, form: object, batches: Batches) -> Identity:
+    """`form` is a record of all that decides the bytes of the output, besides the source and the cargo."""
+    sources = list(_all_of(source))
+    holdings = [(holding.table, holding.dtypes, str(holding.ids)) for holding in cargo.holdings]
+    moves = [(move.part.table, move.part.name, move.cut, move.stride) for move in batches.plan.moves]
+    cuts = [(batch.moves[:1], len(batch.moves), str(batch.shards), str(batch.band)) for batch in batches.batches]
+    return Identity(
+        _digest(list(map(_data_of, sources))),
+        _digest([list(map(_reading_of, sources)), holdings, cargo.others, form]),
+        _digest([VERSION, moves, cuts]),
+    )
+
+
+def _digest(record: object) -> str:
+    return hashlib.sha256(encode(record)).hexdigest()
+
+
+def _all_of(source: Source) -> Iterator[Source]:
+    yield source
+    for inner in source.sources if isinstance(source, Spliced | EditedSource) else ():
+        yield from _all_of(inner)
+
+
+def _data_of(source: Source) -> str | None:
+    if isinstance(source, CheckpointSource):
+        return source.reader.fingerprint
+    if isinstance(source, StoreSnapshot):
+        return source.snapshot.entry.id
+    return None if isinstance(source, Spliced | EditedSource) else source.catalog.commit
+
+
+def _reading_of(source: Source) -> object:
+    """What the user's options have made of the data."""
+    if isinstance(source, CheckpointSource):
+        return source.blueprint.bindings
+    if isinstance(source, EditedSource):
+        changes = (table.change for table in source.tables.values())
+        return [repr(replace(change, rows=None)) + change.rows.digest() for change in changes]  # type: ignore[arg-type]
+    return None

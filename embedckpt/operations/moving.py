@@ -1,0 +1,131 @@
+"""The middle of `load`, `retrieve` and `convert`: cutting a plan into batches to suit the output, and doing them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from embedckpt.common.ranges import ceil_div
+from embedckpt.common.sizes import GIB, MIB
+from embedckpt.conventions.blueprint import Blueprint
+from embedckpt.conventions.catalog import Catalog, Part, Source, Unpacking, interleaving, unpacking
+from embedckpt.conventions.receipts import Destination
+from embedckpt.formats.output import Packed
+from embedckpt.operations.edited_job import EditedJob
+from embedckpt.operations.identity import identity_of
+from embedckpt.operations.options import Resources
+from embedckpt.operations.reports import TransferReport
+from embedckpt.storage.journal import Attempt, Journal
+from embedckpt.storage.location import Location
+from embedckpt.storage.uploads import MOST_WAITING, PART_SIZE
+from embedckpt.store.grid import Grid
+from embedckpt.transfer.batches import Batches, Seat, cut_anywhere, cut_between_files
+from embedckpt.transfer.carrying import Carrier
+from embedckpt.transfer.plan import Move, Plan
+from embedckpt.transfer.sweeps import LARGEST_TASK, SMALLEST_TASK
+
+#: Threads wait for each other after every batch, so there are only about `_BATCHES`, as far as these sizes allow.
+SMALLEST_BATCH = 64 * MIB
+_LARGEST_BATCH = 4 * GIB
+_BATCHES = 12
+_TASKS_ON_A_CLUSTER = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Files:
+    """How a checkpoint's tensors will lie in its files."""
+
+    blueprint: Blueprint
+    packing: Sequence[Packed]
+
+    def seat(self, part: Part) -> Seat:
+        blueprint = self.blueprint
+        if part.table is None:
+            tensor = blueprint.tensors[blueprint.saved_keys[part.name]]
+            return Seat(tensor.key, tensor.shape[1] if len(tensor.shape) == 2 else 1)
+        binding = blueprint.tables[part.table]
+        key, rows = binding.keys[part.name], binding.rows
+        if binding.shard is not None or (rows.in_id_order and rows.stride is None):
+            return Seat(key)
+        return Seat(key, rows.shards, rows.rotation, rows.offset, rows)
+
+
+def shard_rows(blueprint: Blueprint) -> dict[str, int]:
+    """The rows per shard of each stack."""
+    stacked = (binding for binding in blueprint.bindings if binding.shard is None and binding.rows.shards > 1)
+    return {key: each.rows.stride for each in stacked if each.rows.stride for key in each.keys.values()}
+
+
+class Moving:
+    """One run of a plan. `files` is None if the output is a store."""
+
+    def __init__(
+        self,
+        source: Source,
+        plan: Plan,
+        output: Location,
+        files: Files | None,
+        resources: Resources,
+        edits: EditedJob | None = None,
+    ) -> None:
+        self.plan = plan
+        self._source, self._output, self._files, self._resources, self._edits = source, output, files, resources, edits
+        self._batches = self._cut()
+        self._is_recorded, self._resumed, self._warnings = False, 0, tuple[str, ...]()
+
+    def _cut(self) -> Batches:
+        plan, files, is_spread = self.plan, self._files, self._resources.scheduler is not None
+        if is_spread:
+            size = min(max(plan.nbytes // _TASKS_ON_A_CLUSTER, SMALLEST_TASK), LARGEST_TASK)
+        else:
+            size = min(max(plan.nbytes // _BATCHES + 1, SMALLEST_BATCH), _LARGEST_BATCH)
+            if not (files and self._output.is_remote):
+                return cut_anywhere(plan, list(files.blueprint.tensors) if files else (), size)
+        seats = [files.seat(move.part) if files else Seat("") for move in plan.moves]
+        chunks = partial(unpacking, self._source) if is_spread else _none
+        return cut_between_files(plan, seats, files.packing if files else (), size, chunks)
+
+    def attempt(self, cargo: Catalog, form: object, resume: bool) -> Attempt:
+        """A job that is large enough keeps a journal unasked: nobody knows beforehand that it will be killed."""
+        self._is_recorded = resume or self.plan.nbytes > 2 * SMALLEST_BATCH
+        return Attempt(identity_of(self._source, cargo, form, self._batches) if self._is_recorded else None, resume)
+
+    def run(self, target: Destination, journal: Journal | None) -> None:
+        carrier = Carrier(self._batches, self._source, target, self._edits.stages() if self._edits else None)
+        resources = self._resources
+        self._resumed = carrier.carry(journal if self._is_recorded else None, resources.scheduler, resources.progress)
+        if journal and journal.objection:
+            self._warnings = (f"started over, since {journal.objection}",)
+
+    def completed(self, report: TransferReport) -> TransferReport:
+        moves, files = self.plan.moves, self._files
+        return replace(
+            report,
+            batches=len(self._batches.batches),
+            reads=sum(map(self._reads, moves)),
+            writes=sum(packed.requests for packed in files.packing) if files else len(self.plan) + len(moves),
+            resumed_bytes=self._resumed,
+            scratch_bytes=report.scratch_bytes + self._spooled(),
+            warnings=(*report.warnings, *self._warnings),
+        )
+
+    def _reads(self, move: Move) -> int:
+        source = unpacking(self._source, move.part)
+        if source and source.chunks:
+            return ceil_div(source.chunks * move.part.nbytes, source.nbytes) + move.part.nbytes // PART_SIZE
+        rows = move.cut.cells if isinstance(move.cut, Grid) else move.cut
+        return len(move) * min(interleaving(self._source, move.part) // move.stride, rows, len(move.part.ids))
+
+    def _spooled(self) -> int:
+        """The most scratch space that objects take while they are put together: two for each run of a window."""
+        if not (self._files and self._output.is_remote):
+            return 0
+        runs = max((self._files.blueprint.interleaving(m.part.table) // m.stride for m in self.plan.moves), default=1)
+        unfinished = min(2 * (runs + self.plan.threads) * PART_SIZE, self._batches.largest())
+        return min(unfinished + MOST_WAITING, self.plan.nbytes)
+
+
+def _none(part: Part) -> Unpacking | None:
+    """Threads share what they decode."""
+    return None

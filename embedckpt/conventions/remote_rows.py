@@ -9,6 +9,7 @@ import numpy as np
 
 from embedckpt.common.buffers import borrow
 from embedckpt.common.dtypes import Array, numpy_dtype
+from embedckpt.common.errors import DamagedDataError, RequestError
 from embedckpt.common.ranges import as_slice, split
 from embedckpt.common.sizes import MIB
 from embedckpt.formats.base import Reader, Tensor
@@ -87,8 +88,7 @@ class RemoteRows:
         with self._lock:
             group = next((group for group in self._groups if tensor.key in group), {})
             if not group:
-                tensors = self._with_those_due(tensor)
-                group = dict(zip((each.key for each in tensors), concurrently(self._whole, tensors), strict=True))
+                concurrently(lambda each: self._add(group, each, each is tensor), self._with_those_due(tensor))
                 self._groups = [*self._groups, group][-_GROUPS_KEPT:]
             return group[tensor.key]
 
@@ -100,10 +100,15 @@ class RemoteRows:
                 size += tensors[-1].nbytes
         return tensors
 
-    def _whole(self, tensor: Tensor) -> Array:
+    def _add(self, group: dict[str, Array], tensor: Tensor, is_asked_for: bool) -> None:
         values = np.empty(tensor.size, numpy_dtype(tensor.dtype))
-        self._reader.read(tensor.key, 0, values)
-        return values
+        try:
+            self._reader.read(tensor.key, 0, values)
+        except (DamagedDataError, RequestError):
+            if is_asked_for:  # or else whoever asks for it meets the same error
+                raise
+        else:
+            group[tensor.key] = values
 
 
 def _span(rows: range) -> int:

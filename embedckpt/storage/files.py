@@ -217,7 +217,7 @@ def _version(status: os.stat_result) -> tuple[int, int, int]:
 def pin_below(folder: Location) -> dict[str, InputFile]:
     """Every file below a folder, as it is now, by relative path. Its own entries may be links to folders."""
     if folder.is_remote:
-        return {entry.name: InputFile(folder / entry.name, entry) for entry in buckets().below(folder)}
+        return {each.name: InputFile.from_entry(folder / each.name, each) for each in buckets().below(folder)}
     files = {}
     try:
         for name in folder.names():

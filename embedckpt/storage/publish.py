@@ -14,6 +14,7 @@ from embedckpt.storage import _syscalls
 from embedckpt.storage.files import opened, write_file
 from embedckpt.storage.location import Location
 from embedckpt.storage.locks import exclusive
+from embedckpt.storage.opening import remembered
 
 _SYNC_THREADS = 16  # file systems fold concurrent fsyncs into one journal commit
 
@@ -59,6 +60,8 @@ def read_current(location: Location, limit: int) -> bytes | None:
     if location.is_remote:
         from embedckpt.storage.buckets import objects
 
+        if remembered() and not location.is_file():  # while a source is being recognised
+            return None
         found = objects.get(location)
         return found[0][:limit] if found else None
     try:

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import closing
 
-from embedckpt.common.ranges import split
 from embedckpt.common.sizes import KIB, MIB
 from embedckpt.storage.concurrent import Batch
-from embedckpt.storage.files import Bytes, Readable, is_remote
+from embedckpt.storage.files import Bytes, Readable
 
 #: The most that is asked for before it is needed.
 DEPTH = 12 * MIB
@@ -110,13 +107,3 @@ class ReadAhead:
         """Leave nothing running, and free the memory. It can still be read."""
         with self._lock:
             self._drop(self._stretches)
-
-
-def blocks_ahead(source: Readable, block_size: int) -> Iterator[bytearray]:
-    """All of `source`, block by block. From a bucket, up to `DEPTH` more is on its way meanwhile."""
-    with closing(ReadAhead(source, to_the_end=True)) as ahead:
-        reader = ahead if is_remote(source) else source
-        for span in split(range(source.size), block_size):
-            block = bytearray(len(span))
-            reader.read_into(span.start, block)
-            yield block

@@ -21,7 +21,7 @@ _MOST_DEFAULT_THREADS = 8
 # What a job that names a bucket sets aside: for each service's library, for tensorstore and the answers that are
 # on their way, and for uploads.
 _PER_SERVICE = 32 * MIB
-_DOWNLOADS = 96 * MIB
+_DOWNLOADS = 80 * MIB
 _UPLOADS = 96 * MIB
 _GOOD_REQUEST = MIB
 _WAITING_THREADS = 16

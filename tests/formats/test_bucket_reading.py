@@ -108,7 +108,7 @@ def test_a_source_is_recognised_from_two_listings(bucket, proxy, cli):
     url = servers.upload(FOUR.folder, f"{bucket}/run")
     assert cli("inspect", url, "--source-layout", FOUR.config, "--json").json["format"] == "tf"
     assert sum(request.names("prefix=") for request in proxy.log) == 2
-    assert proxy.requests <= 10
+    assert proxy.requests <= 7
 
 
 def test_the_layout_may_be_in_the_bucket_too(bucket, cli):
@@ -166,6 +166,19 @@ def test_damage_in_what_was_not_asked_for_is_found(bucket, tmp_path):
         reader.read("a", 500, np.empty(10, np.float32))
         with pytest.raises(DamagedDataError, match="checksum"):
             reader.check()
+
+
+def test_many_small_tensors(bucket, cli, tmp_path):
+    arrays = {f"dense{number:02d}": np.full(20_000, number + 1, np.float32) for number in range(40)}
+    save(bundle, tmp_path / "tf", arrays)
+    servers.upload(tmp_path / "tf", bucket)
+    cli("convert", bucket, "out.npz")
+    with np.load("out.npz") as written:
+        assert_same_bits({key: written[f"__other__/{key}"] for key in arrays}, arrays)
+    for data in (tmp_path / "tf").glob("*.data-*"):
+        data.write_bytes(data.read_bytes().replace(arrays["dense07"][:2].tobytes(), bytes(8), 1))
+    servers.upload(tmp_path / "tf", bucket)
+    assert '"dense07" fails its checksum' in cli("convert", bucket, "other.npz", code=3).err
 
 
 def test_failures_are_told_apart(bucket, proxy, cli, monkeypatch, tmp_path):

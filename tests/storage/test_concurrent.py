@@ -7,7 +7,7 @@ from embedckpt.common.sizes import KIB, MIB
 from embedckpt.storage.concurrent import IO_THREADS, concurrently
 from embedckpt.storage.files import InputFile, Section
 from embedckpt.storage.gather import read_in_turn, read_ranges
-from embedckpt.storage.read_ahead import ReadAhead, blocks_ahead
+from embedckpt.storage.read_ahead import ReadAhead
 
 DATA = random.Random(0).randbytes(20 * MIB)
 
@@ -66,7 +66,10 @@ def test_reading_ahead_gives_the_same_bytes_in_any_order():
 
 def test_a_stream_is_fetched_once_in_large_requests():
     file = Served()
-    assert b"".join(blocks_ahead(Section(file, 7, len(DATA) - 9), 100_000)) == DATA[7:-2]
+    ahead, out = ReadAhead(Section(file, 7, len(DATA) - 9), to_the_end=True), bytearray(len(DATA) - 9)
+    for offset in range(0, len(out), 100_000):
+        ahead.read_into(offset, memoryview(out)[offset : offset + 100_000])
+    assert out == DATA[7:-2]
     assert sum(file.asked) == len(DATA) - 9 and len(file.asked) == 10
 
 

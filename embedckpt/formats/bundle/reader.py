@@ -42,6 +42,7 @@ class BundleReader:
         finally:  # files that vanish because the checkpoint is being replaced are not damage
             self._index_file.check_unchanged()
         self._prefix = prefix
+        self._listed = self._list_files() if self.location.is_remote else None  # while the listing is at hand
         self.contents = Contents(
             FORMAT,
             tuple(stored.tensor for stored in self._index.tensors.values()),
@@ -72,6 +73,9 @@ class BundleReader:
         return files
 
     def files(self) -> list[Location]:
+        return list(self._listed or self._list_files())
+
+    def _list_files(self) -> list[Location]:
         return self._prefix.parts_of(self._index.shards, self.fingerprint)
 
     def read(self, key: str, start: int, out: Array) -> None:

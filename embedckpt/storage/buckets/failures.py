@@ -33,6 +33,10 @@ _TENSORSTORE_STATUS = re.compile(r"\[http_response_code='(\d+)'\]")
 _TENSORSTORE_STATUSES = {"NOT_FOUND": 404, "OUT_OF_RANGE": 416, "PERMISSION_DENIED": 403, "UNAUTHENTICATED": 401}
 
 
+class RejectedError(StorageError):
+    """The server answered, and would answer the same again."""
+
+
 @dataclass(frozen=True, slots=True)
 class Fault:
     text: str
@@ -96,7 +100,7 @@ def _refusal(location: Location, fault: Fault, access_remedy: str) -> EmbedckptE
     if fault.status == 404:
         return RequestError("there is no such bucket", file=location, remedy="check its name and the endpoint")
     remedy = f"check the endpoint; {access_remedy}"
-    return StorageError("a request to the bucket failed", file=location, found=fault.text, remedy=remedy)
+    return RejectedError("a request to the bucket failed", file=location, found=fault.text, remedy=remedy)
 
 
 def upload_gone(location: Location) -> ConflictError:

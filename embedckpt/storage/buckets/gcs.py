@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,7 +41,8 @@ def _client(settings: object) -> tuple[Any, bool]:
     credentials: Any = None
     if not os.environ.get("STORAGE_EMULATOR_HOST") and not os.environ.get("GOOGLE_AUTH_TOKEN_FOR_TESTING"):
         try:
-            credentials, _ = google.auth.default(scopes=Client.SCOPE)
+            with warnings.catch_warnings(action="ignore"):  # of a quota project, which storage does not need
+                credentials, _ = google.auth.default(scopes=Client.SCOPE)
         except exceptions.DefaultCredentialsError:
             if os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
                 raise
@@ -80,8 +82,10 @@ class Gcs:
     def spec(self) -> dict[str, Any]:
         # tensorstore takes both of these from the environment alone. Given a token, it looks for no credentials.
         if os.environ.get("STORAGE_EMULATOR_HOST") and (endpoint := _other_endpoint()):
-            os.putenv("TENSORSTORE_GCS_HTTP_URL", endpoint)
-            os.putenv("GOOGLE_AUTH_TOKEN_FOR_TESTING", os.environ.get("GOOGLE_AUTH_TOKEN_FOR_TESTING") or "emulator")
+            if os.environ.get("TENSORSTORE_GCS_HTTP_URL") != endpoint:
+                os.putenv("TENSORSTORE_GCS_HTTP_URL", endpoint)
+            if not os.environ.get("GOOGLE_AUTH_TOKEN_FOR_TESTING"):
+                os.putenv("GOOGLE_AUTH_TOKEN_FOR_TESTING", "emulator")
         return {"driver": "gcs", "bucket": self._bucket.name}
 
     def generation(self, version: str) -> bytes:

@@ -180,6 +180,11 @@ class HeldObject:
                     return
                 self._version = self._own_version()  # an earlier renewal may have arrived unanswered
 
+    def rewrite(self, contents: bytes) -> None:
+        self._contents = contents
+        self._renew()
+        self.check(by_asking=False)
+
     def _own_version(self) -> str | None:
         seen = _read(self._location)
         return seen.version if seen and seen.holder.token == self._holder.token else None

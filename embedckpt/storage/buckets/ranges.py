@@ -6,9 +6,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from embedckpt.common.errors import StorageError
 from embedckpt.common.sizes import MIB
 from embedckpt.storage.buckets import objects, values
+from embedckpt.storage.buckets.failures import RejectedError
 from embedckpt.storage.concurrent import concurrently
 from embedckpt.storage.location import Location
 
@@ -48,9 +48,9 @@ def read_into(location: Location, version: str, offset: int, out: memoryview) ->
         with _room_for(len(piece)):
             try:
                 found = values.read(location, slice(offset + start, offset + start + len(piece)))
-            except StorageError as error:
+            except RejectedError:
                 # A range is refused, in several ways, if a shorter object has taken this one's place.
-                if error.message.startswith("a request") and not is_current(location, version):
+                if not is_current(location, version):
                     return False
                 raise
             if found is None or not (found[1] == version if found[1] else is_current(location, version)):

@@ -39,7 +39,7 @@ class Remembered(Folders):
             inner = sorted(self.level(source).folders - {".", ".."})
             concurrently(self.level, [source / name for name in inner] if len(inner) <= _MOST_LISTED_AHEAD else [])
         elif entry := self.entry_of(source):
-            file = InputFile(source, entry)
+            file = InputFile.from_entry(source, entry)
             self.blocks.prefetch([(file, 0, _END), (file, file.size - _END, _END)])
 
     def close(self) -> None:

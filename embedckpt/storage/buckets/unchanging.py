@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from embedckpt.common.errors import StorageError
 from embedckpt.storage.buckets import objects, values
+from embedckpt.storage.buckets.failures import RejectedError
 from embedckpt.storage.buckets.ranges import REQUEST_SIZE, _room_for
 from embedckpt.storage.concurrent import concurrently
 from embedckpt.storage.location import Location
@@ -19,9 +19,9 @@ def read_into(location: Location, size: int, offset: int, out: memoryview) -> in
             try:
                 # A range that is open at the end shows whether the object is too long.
                 found = values.read(location, slice(first, None if stop == size else stop))
-            except StorageError as error:
+            except RejectedError:
                 # A range beyond the end is refused, in several ways.
-                if error.message.startswith("a request") and (actual := _size_of(location)) != size:
+                if (actual := _size_of(location)) != size:
                     return actual
                 raise
             if found is None:

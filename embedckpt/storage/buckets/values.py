@@ -59,12 +59,6 @@ def folder_spec(folder: Location) -> dict[str, Any]:
     return _spec(service_of(folder), max(failures.most_attempts() - 1, 1)) | {"path": folder.prefix}
 
 
-def open_folder(folder: Location) -> Any:
-    """`folder_spec`, opened without tensorstore's chatter about credentials."""
-    with logs_dropped():
-        return _tensorstore().KvStore.open(folder_spec(folder)).result()
-
-
 def _use(location: Location, call: Callable[[Service, Any], T], none_for: Container[int] = ()) -> T | None:
     """Make a request of the bucket's kvstore."""
 

@@ -46,6 +46,11 @@ class HeldFile:
         if self._object:
             self._object.check(by_asking=by_asking)
 
+    def rewrite(self, contents: bytes) -> None:
+        """Replace its contents in one step, which only a bucket can."""
+        assert self._object
+        self._object.rewrite(contents)
+
     def release(self) -> bool:
         """Let go of it, and remove it. False if that could not be done within moments: it then expires."""
         if self._object:

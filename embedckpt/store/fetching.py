@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import secrets
-import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -28,8 +27,6 @@ _SMALL_FILE = 512 * KIB
 #: A band is one block of every shard. One of over this size is not fetched twice for two windows that meet in it.
 _SMALL_BAND = 256 * KIB
 _MOST_AT_ONCE = FILE_SIZE + 2 * MIB
-
-_thread = threading.local()
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,10 +125,11 @@ class BucketArray:
 
     def _check_metadata(self) -> None:
         def check(_: object) -> None:
-            read_checked(self._folder / zarr.METADATA, self._stored.metadata_digest)
+            if not self._is_checked:
+                read_checked(self._folder / zarr.METADATA, self._stored.metadata_digest)
+                self._is_checked = True
 
         cache.shared((self._key, zarr.METADATA), Fetched(0, check)).get()
-        self._is_checked = True
 
 
 def _fetch_with_tail(file: ArrayFile, out: NDArray[np.uint8], tail: Fetched) -> None:
@@ -154,8 +152,8 @@ def _packed(cells: Cells, blocks: Rows, block_cells: int) -> Cells:
 def read_together(reads: Iterable[tuple[BucketArray, Rows, NDArray[np.uint8]]]) -> None:
     """Fill each matrix of bytes with those rows of its array, about a file's worth at a time."""
     portions = [portion for array, rows, out in reads for portion in array.portions(rows, out)]
-    if bands := [portion.shared for portion in portions if portion.is_band]:
-        _thread.band = bands[-1]  # the next window begins in it, whichever thread gets that
+    if bands := [portion.shared for portion in portions if portion.shared and portion.is_band]:
+        cache.hold(bands[-1])  # the next window begins in it, whichever thread gets that
     while portions:
         ends = np.cumsum([portion.buffer_size for portion in portions])
         count = max(int(np.searchsorted(ends, _MOST_AT_ONCE, "right")), 1)

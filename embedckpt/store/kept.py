@@ -38,11 +38,16 @@ class _Cache:
         self._in_use: WeakValueDictionary[Hashable, Fetched] = WeakValueDictionary()
         self._recent: OrderedDict[Hashable, Fetched] = OrderedDict()
         self._size = 0
+        self._thread = threading.local()
 
     def shared(self, key: Hashable, new: Fetched) -> Fetched:
         """What someone still refers to under this key, or else `new`."""
         with self._turn:
             return self._in_use.setdefault(key, new)
+
+    def hold(self, large: Fetched) -> None:
+        """Refer to it until this thread holds another; and if the thread ends first, until any other does."""
+        self._thread.held = self._latest = large
 
     def kept(self, key: Hashable, new: Fetched) -> Fetched:
         """Likewise, and it stays until more recent ones need the room."""

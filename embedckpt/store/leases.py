@@ -15,7 +15,7 @@ import re
 import secrets
 import time
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from embedckpt.common.errors import ConflictError, StorageError
@@ -73,6 +73,8 @@ class Lease:
     claim: Claim | None = None
     #: Nanoseconds since the epoch. In a bucket, the later of two overlapping claims gives way.
     born: int = 0
+    #: What else the names of the folders that it writes begin with.
+    adopted: tuple[str, ...] = ()
 
 
 def _parsed(data: bytes | None) -> Lease | None:
@@ -161,6 +163,11 @@ class HeldLease:
                     found=f"`{other.job}`, process {other.pid} on {other.host}, since {other.since}",
                     remedy="try again when it has finished, or pass --wait SECONDS",
                 )
+
+    def adopt(self, prefix: str) -> None:
+        assert self._file
+        self.lease = replace(self.lease, adopted=(*self.lease.adopted, prefix))
+        self._file.rewrite(encode(self.lease))
 
     def check(self) -> None:
         """Raise ConflictError if it has been revoked."""

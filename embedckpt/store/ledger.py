@@ -183,7 +183,7 @@ class Ledger(ABC, Generic[R]):
             return  # a lease on the revision in between may have been missed; that writer collects next
         needed = revision.references()
         read = {name for lease in leases for name in lease.reads}
-        writers = (*(lease.id for lease in leases), *tokens)
+        writers = (*(prefix for lease in leases for prefix in (lease.id, *lease.adopted)), *tokens)
 
         def garbage_in(name: str) -> list[Location]:
             if name not in needed:
@@ -216,6 +216,10 @@ class Transaction(Generic[R]):
         make_durable_folder(self.store / DATA)
         self._folders += 1
         return self.store / DATA / f"{self._lease.id}-{self._folders}"
+
+    def adopt(self, prefix: str) -> None:
+        """In a bucket, treat the folders whose names begin with `prefix` as new ones: only a fence lets them go."""
+        self._held.adopt(prefix)
 
     def commit(self, change: Callable[[R], R]) -> R:
         """Apply `change` to the latest revision and swap that in. What is claimed must not have changed."""

@@ -89,6 +89,10 @@ def _bucket_on(server):
     name, client = "embedckpt-tests", _client(server.scheme, server.endpoint)
     if server.scheme == "s3":
         client.create_bucket(Bucket=name)
+        # SeaweedFS holds up writes for its first quarter of a minute. No test or benchmark is to see that.
+        for _ in range(3 * (server.kind == "seaweedfs")):
+            client.put_object(Bucket=name, Key="ready", Body=b"ready", IfNoneMatch="*")
+            client.delete_object(Bucket=name, Key="ready")
     else:
         client.create_bucket(name)
     return name

@@ -6,6 +6,7 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from embedckpt import ConflictError, StorageError
 from embedckpt.storage.buckets import holds, objects
 from embedckpt.storage.location import Location
 from embedckpt.store import revisions, swaps
+from embedckpt.store.leases import Claim
 from tests import servers
 from tests.checkpoints import COMMAND, assert_same_bits, files_below
 from tests.servers import Fault
@@ -72,6 +74,20 @@ def test_a_server_that_ignores_conditions_is_refused_and_still_read(cli, store, 
         assert "ignores conditional writes" in cli(*command, code=2).err
     assert_same_bits(store.retrieved(), store.model)
     assert files_below(bucket) == before
+
+
+def test_of_swaps_that_arrive_together_one_wins(store, proxy):
+    manifest = Location(f"{store.path}/manifest.json")
+    base, meet = servers.read(manifest), servers.together(8)
+
+    def swap(number):
+        return swaps.swap(manifest, base, replace(head, commit=f"{number:016}"), lambda: None)
+
+    head = store.manifest
+    proxy.set(rule=lambda request: meet(request) if is_swap(request) else None)
+    with ThreadPoolExecutor(8) as pool:
+        won = list(pool.map(swap, range(8)))
+    assert won == [number == int(store.manifest.commit) for number in range(8)]
 
 
 def test_writers_who_race_all_count(store):
@@ -210,3 +226,13 @@ def test_errors_and_resets_change_no_result(store, proxy, monkeypatch):
     embedckpt.compact(store.path)
     assert_same_bits(store.retrieved(), store.model)
     assert (store.manifest.accumulator(0).count, proxy.faults > 3) == (1, True)
+
+
+def test_adopted_folders_are_spared_for_as_long_as_the_lease(store):
+    folder, location = f"{store.path}/data/{'0' * 16}-1", Location(store.path)
+    with revisions.writing(location, "load", Claim((0,)), store.manifest) as transaction:
+        transaction.adopt("0" * 16)
+        servers.write(f"{folder}/index.json", b"{}")
+        another_commit(store)
+        assert servers.keys(folder) == ["index.json"]
+    store.assert_tidy()

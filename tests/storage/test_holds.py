@@ -1,6 +1,8 @@
 """Held files in a bucket."""
 
 import json
+import subprocess
+import sys
 import threading
 import time
 
@@ -87,3 +89,18 @@ def test_letting_go_does_not_wait_for_a_dead_network(lock, proxy, monkeypatch):
     is_back.set()
     proxy.set()
     assert not is_held(lock)
+
+
+LEAVER = """
+import sys
+from embedckpt.storage.buckets import holds
+from embedckpt.storage.location import Location
+holds.TIDYING_SECONDS = 0
+holds.HeldObject(Location(sys.argv[1]), b"").release()
+"""
+
+
+def test_a_process_ends_only_after_its_last_request(lock, bucket, proxy):
+    proxy.set(delay=0.2)
+    assert subprocess.run([sys.executable, "-c", LEAVER, lock.path], check=False).returncode == 0
+    assert servers.keys(bucket) == []

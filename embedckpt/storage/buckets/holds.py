@@ -6,6 +6,7 @@ so a holder that has been given up for dead finds out, and cannot come back.
 
 from __future__ import annotations
 
+import atexit
 import errno
 import os
 import threading
@@ -33,6 +34,8 @@ TIDYING_SECONDS = 5.0
 
 #: The tokens of what this process holds.
 _held: set[str] = set()
+#: Threads that nobody waits for, each with the event that calls it off.
+_background: dict[threading.Thread, threading.Event] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,20 +115,41 @@ def revoke(seen: Sighting) -> Sighting | None:
     return None if version is None else replace(seen, version=version, holder=_Holder(), is_live=False)
 
 
+def _start(work: Callable[[], None], unwanted: threading.Event) -> threading.Thread:
+    def run() -> None:
+        interrupts.watch(unwanted)
+        try:
+            work()
+        finally:
+            del _background[thread]
+
+    thread = threading.Thread(target=run, name="embedckpt-holding", daemon=True)
+    _background[thread] = unwanted
+    thread.start()
+    return thread
+
+
+@atexit.register
+def _finish_requests() -> None:
+    """A thread that tensorstore wakes while Python is shutting down aborts the process. Each attempt has a timeout."""
+    running = _background.copy()
+    for unwanted in running.values():
+        unwanted.set()
+    for thread in filter(threading.Thread.is_alive, running):
+        thread.join()
+
+
 def briefly(work: Callable[[], T]) -> T | None:
     """The result of some tidying up; None if it fails, or takes as long as it does when the network is down."""
     results: list[T] = []
     unwanted = threading.Event()
 
     def run() -> None:
-        interrupts.watch(unwanted)
         with suppress(OSError, EmbedckptError):
             results.append(work())
 
-    thread = threading.Thread(target=run, name="embedckpt-tidying", daemon=True)
-    thread.start()
     try:
-        thread.join(TIDYING_SECONDS)
+        _start(run, unwanted).join(TIDYING_SECONDS)
     finally:
         unwanted.set()
     return results[0] if results else None
@@ -149,7 +173,7 @@ class HeldObject:
         _held.add(self._holder.token)
         try:
             self._take()
-            threading.Thread(target=self._keep, name="embedckpt-renewal", daemon=True).start()
+            _start(self._keep, self._ended)
         except BaseException:
             self.release()
             raise
@@ -166,7 +190,6 @@ class HeldObject:
         self._version = version
 
     def _keep(self) -> None:
-        interrupts.watch(self._ended)
         while not self._ended.wait(RENEWAL_SECONDS) and self._version:
             with suppress(OSError, EmbedckptError):  # it may get through before the object expires
                 self._renew()

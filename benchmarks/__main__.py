@@ -9,7 +9,19 @@ from pathlib import Path
 
 from benchmarks.harness import Bench
 
-NAMES = ("store", "large", "convert", "update", "checking", "backup", "edits", "buckets", "planning")
+NAMES = (
+    "store",
+    "large",
+    "convert",
+    "update",
+    "checking",
+    "backup",
+    "edits",
+    "buckets",
+    "resume",
+    "cluster",
+    "planning",
+)
 
 
 def main() -> None:

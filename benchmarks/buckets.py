@@ -16,10 +16,13 @@ _SAVE = Path(__file__).parent / "peers" / "save_sparsecore.py"
 _SIXTEEN_CORES = ("--num-devices", 4, "--device-kind", "v5p")
 
 
+def s3_kind() -> str:
+    return "seaweedfs" if os.environ.get("WEED") or shutil.which("weed") else "moto"
+
+
 def run(bench: Bench) -> None:
     servers.isolate()
-    kind = "seaweedfs" if os.environ.get("WEED") or shutil.which("weed") else "moto"
-    with servers.serving(kind) as server, servers.Proxy(server.endpoint) as proxy:
+    with servers.serving(s3_kind()) as server, servers.Proxy(server.endpoint) as proxy:
         own = {name: bench.environment[name] for name in ("JAX_PLATFORMS", "PYTHONDONTWRITEBYTECODE")}
         bench = replace(bench, environment={**os.environ, **own, **servers.endpoint_variables("s3", proxy.endpoint)})
         plain, orbax = inputs.checkpoint(bench), bench.folder / "orbax"

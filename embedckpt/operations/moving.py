@@ -22,6 +22,7 @@ from embedckpt.storage.uploads import MOST_WAITING, PART_SIZE
 from embedckpt.store.grid import Grid
 from embedckpt.transfer.batches import Batches, Seat, cut_anywhere, cut_between_files
 from embedckpt.transfer.carrying import Carrier
+from embedckpt.transfer.cluster import require_dask
 from embedckpt.transfer.plan import Move, Plan
 from embedckpt.transfer.sweeps import LARGEST_TASK, SMALLEST_TASK
 
@@ -88,6 +89,8 @@ class Moving:
 
     def attempt(self, cargo: Catalog, form: object, resume: bool) -> Attempt:
         """A job that is large enough keeps a journal unasked: nobody knows beforehand that it will be killed."""
+        if self._resources.scheduler is not None:
+            require_dask()  # before anything is written
         self._is_recorded = resume or self.plan.nbytes > 2 * SMALLEST_BATCH
         return Attempt(identity_of(self._source, cargo, form, self._batches) if self._is_recorded else None, resume)
 

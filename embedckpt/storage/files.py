@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from embedckpt.common.errors import ConflictError, DamagedDataError, RequestError
 from embedckpt.common.sizes import KIB, format_size
-from embedckpt.storage._syscalls import start_writeback
 from embedckpt.storage.location import Location, buckets
 from embedckpt.storage.opening import remembered
 
@@ -23,9 +22,6 @@ if TYPE_CHECKING:
     from embedckpt.storage.buckets.service import Entry
 
 Bytes: TypeAlias = bytes | bytearray | memoryview | NDArray[np.uint8]
-
-# Smaller writes are left for the kernel to gather.
-_WRITEBACK_SIZE = 128 * KIB
 
 
 class Readable(Protocol):
@@ -233,29 +229,6 @@ def pin_below(folder: Location) -> dict[str, InputFile]:
     return files
 
 
-class OutputFile:
-    """A new local file, written by range in any order. It is durable only after `publish.sync_tree`."""
-
-    def __init__(self, location: Location, size: int = 0) -> None:
-        self.location = location
-        with opened(location, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
-            if size:
-                os.ftruncate(fd, size)
-
-    def __str__(self) -> str:
-        return str(self.location)
-
-    def write_at(self, offset: int, data: Bytes) -> None:
-        with opened(self.location, os.O_WRONLY) as fd:
-            write_fully(fd, offset, data)
-            if len(data) >= _WRITEBACK_SIZE:
-                start_writeback(fd, offset, len(data))
-
-    def stream(self) -> BinaryIO:
-        """A seekable file object for reading and writing, for libraries that want one. Close it."""
-        return open(self.location.path, "r+b")
-
-
 def write_file(location: Location, data: Bytes) -> None:
     """Write a new file whole. It is durable only after `publish.sync_tree`."""
     if location.is_remote:
@@ -263,4 +236,5 @@ def write_file(location: Location, data: Bytes) -> None:
 
         objects.put(location, data)
     else:
-        OutputFile(location).write_at(0, data)
+        with opened(location, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+            write_fully(fd, 0, data)

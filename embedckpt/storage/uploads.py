@@ -162,7 +162,9 @@ class BucketOutlet:
         self._waiting.take(slot.size)
         with self._lock:
             del self._open[file.location, number]
-            state = self._objects.setdefault(file.location, _Object())
+            state = self._objects.get(file.location)
+            if state is None or (state.is_complete and self._present.get(file.location) != file.size):
+                state = self._objects[file.location] = _Object()
             self._pool = self._pool or ThreadPoolExecutor(_THREADS, "embedckpt-upload")
             self._pool.submit(contextvars.copy_context().run, self._serve, file, state, number, slot)
 

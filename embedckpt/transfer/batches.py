@@ -19,7 +19,7 @@ from embedckpt.store.grid import Grid
 from embedckpt.transfer.plan import Move, Plan
 
 # A chunk at the edge of a batch is decoded twice, so a batch that has such edges spans several chunks.
-_CHUNKS_PER_BATCH = 4
+CHUNKS_PER_BATCH = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,7 +188,7 @@ def _thinned(cuts: _Cuts, members: Sequence[_Member]) -> _Cuts:
         return cuts
     if len(members) > 1 or sources[0].rows is None or not sources[0].rows.in_id_order:
         return _Cuts()
-    bands = max(sources[0].rows.rows // (_CHUNKS_PER_BATCH * sources[0].chunk_rows), 1)
+    bands = max(sources[0].rows.rows // (CHUNKS_PER_BATCH * sources[0].chunk_rows), 1)
     return replace(cuts, rows=cuts.rows[:: ceil_div(len(cuts.rows), bands)])
 
 
@@ -220,7 +220,7 @@ def _shards_per_chunk(members: Sequence[_Member], period: int, unit: int) -> int
         if is_even and seen[0] == seen[1] and shift % span == 0 and period % span == 0:
             unit = math.lcm(unit, span)
         else:
-            unit = round_up(max(_CHUNKS_PER_BATCH * (span + seen[1] - seen[0]), unit), unit)
+            unit = round_up(max(CHUNKS_PER_BATCH * (span + seen[1] - seen[0]), unit), unit)
     return min(unit, period)
 
 

@@ -9,6 +9,7 @@ from embedckpt.common.errors import ConflictError, RequestError
 from embedckpt.formats.base import Reader
 from embedckpt.formats.registry import format_named, open_checkpoint
 from embedckpt.storage.location import Location
+from embedckpt.storage.opening import remembered_listings
 from embedckpt.storage.scratch import Scratch
 
 _scratch_of: WeakKeyDictionary[Reader, Scratch] = WeakKeyDictionary()
@@ -47,9 +48,10 @@ class Recipe:
 
     def open(self) -> Reader:
         format = format_named(self.format)
-        if not self.location.exists() and not format.recognises(self.location):
-            raise out_of_reach(self.location)
-        reader = format.open_reader(self.location, self.step, self.scratch)
+        with remembered_listings(self.location):
+            if not self.location.exists() and not format.recognises(self.location):
+                raise out_of_reach(self.location)
+            reader = format.open_reader(self.location, self.step, self.scratch)
         if reader.fingerprint != self.fingerprint:
             reader.close()
             raise ConflictError(

@@ -17,8 +17,8 @@ from embedckpt.common.errors import StorageError
 from embedckpt.common.ranges import ceil_div
 from embedckpt.common.sizes import KIB, MIB
 from embedckpt.conventions import receipts
-from embedckpt.conventions.catalog import Part, Source, interleaving
-from embedckpt.conventions.checkpoint_source import CheckpointSource
+from embedckpt.conventions.catalog import Part, Source, unpacking
+from embedckpt.transfer.batches import CHUNKS_PER_BATCH
 from embedckpt.transfer.cluster import run_on_cluster
 from embedckpt.transfer.plan import Plan
 from embedckpt.transfer.runner import Progress, for_each_window
@@ -29,8 +29,6 @@ LARGEST_TASK = 1024 * MIB
 _TASKS = 1024
 # However small, a window costs about as much as this many bytes.
 _WINDOW_COST = 256 * KIB
-# A chunk at the edge of a task is decoded by two workers, so a task spans several.
-_CHUNKS_PER_TASK = 4
 
 #: For each compressed tensor that some work reads, the fewest bytes of that work that are worth a task of their own.
 Packed: TypeAlias = Mapping[Hashable, float]
@@ -74,17 +72,11 @@ class Checksums:
 
 
 def packing(source: Source, part: Part) -> Packed:
-    if not isinstance(source, CheckpointSource) or not source.catalog.scratch_needed:
+    if (found := unpacking(source, part)) is None:
         return {}
-    blueprint = source.blueprint
-    key = blueprint.tables[part.table].keys[part.name] if part.table else blueprint.saved_keys.get(part.name, part.name)
-    decoded_rows: Callable[[str], int] | None = getattr(source.reader, "decoded_rows", None)
-    if decoded_rows and not decoded_rows(key):
-        return {}
-    tensor = blueprint.tensors.get(key)
-    if decoded_rows is None or tensor is None or not tensor.shape or interleaving(source, part) > 1:
-        return {(id(source), key): math.inf}  # any window may need all of it
-    return {(id(source), key): _CHUNKS_PER_TASK * decoded_rows(key) * tensor.nbytes // max(tensor.shape[0], 1)}
+    if found.rows is None or not found.rows.in_id_order:
+        return {found.name: math.inf}  # any window may need all of it
+    return {found.name: CHUNKS_PER_BATCH * found.nbytes // found.chunks}
 
 
 def sweep(

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from embedckpt.common.checksums import CRC32C
 from embedckpt.common.dtypes import Array
-from embedckpt.common.errors import RequestError, listed
+from embedckpt.common.errors import DamagedDataError, RequestError, listed
 from embedckpt.common.sizes import format_size
 from embedckpt.formats.base import MAX_HEADER_SIZE, Contents
 from embedckpt.formats.bundle import installing
 from embedckpt.formats.bundle.arrangement import Arrangement, arrange, choose_prefix
-from embedckpt.formats.bundle.framing import encoded_crc, flat_boxes
+from embedckpt.formats.bundle.framing import SMALL_ENCODING, encoded_crc, flat_boxes
 from embedckpt.formats.bundle.index import build_index
 from embedckpt.formats.bundle.prefix import Prefix
 from embedckpt.formats.bundle.side_file import encode_annotation
@@ -27,6 +27,7 @@ from embedckpt.storage import publish
 from embedckpt.storage.bucket_site import BucketSite, occupants
 from embedckpt.storage.buckets import objects
 from embedckpt.storage.files import InputFile, write_file
+from embedckpt.storage.kvstore import Held
 from embedckpt.storage.location import Location
 from embedckpt.storage.outlets import FolderOutlet, Outlet, PlannedFile
 from embedckpt.storage.staging import Staging
@@ -92,13 +93,31 @@ def _tile(arranged: Arrangement, outlet: Outlet, prefix: Prefix, shards: int, ke
     return Tiling(tensor, [Extent(key, box, files[block.shard], block.offset, block.size) for block, box in boxes])
 
 
+class _Values(ExtentWriter):
+    """Keeps the CRCs of the strings that come whole, so that they need not be read back."""
+
+    def __init__(self, outlet: Outlet, prefix: Prefix, shards: int, arranged: Arrangement) -> None:
+        super().__init__(CRC32C, outlet, partial(_tile, arranged, outlet, prefix, shards))
+        self.encoded_crcs: dict[str, list[int]] = {}
+        self._arranged = arranged
+
+    def write(self, key: str, start: int, values: Array) -> None:
+        super().write(key, start, values)
+        placed = self._arranged.placed[key]
+        if placed.tensor.encoded_size == values.size <= SMALL_ENCODING and len(blocks := placed.blocks()) == 1:
+            with suppress(DamagedDataError):  # the source's own check comes first, and names the file
+                crc = encoded_crc(placed.tensor, blocks[0]._replace(offset=0), Held(key, values.tobytes()))
+                self.encoded_crcs[key] = [crc]
+
+
 class _Bundle:
     """The data files go under `prefix`, named for a count of `shards`."""
 
     def __init__(
         self, outlet: Outlet, prefix: Prefix, shards: int, arranged: Arrangement, annotation: str | None
     ) -> None:
-        self.values = ExtentWriter(CRC32C, outlet, partial(_tile, arranged, outlet, prefix, shards))
+        self._values = _Values(outlet, prefix, shards, arranged)
+        self.values: ExtentWriter = self._values
         self._prefix, self._shards, self._arranged, self._annotation = prefix, shards, arranged, annotation
 
     def write(self, key: str, start: int, values: Array) -> None:
@@ -108,7 +127,8 @@ class _Bundle:
         tensor, blocks = self._arranged.placed[key].tensor, self._arranged.placed[key].blocks()
         crcs = [self.values.checksum(extent) for extent in self.values.tiling(key).extents]
         if tensor.encoded_size:
-            crcs = [encoded_crc(tensor, b, InputFile(self._prefix.data(b.shard, self._shards))) for b in blocks]
+            files = (InputFile(self._prefix.data(block.shard, self._shards)) for block in blocks)
+            crcs = self._values.encoded_crcs.get(key) or list(map(partial(encoded_crc, tensor), blocks, files))
         if not crcs:
             return Stored(tensor, blocks)
         return Stored(tensor, [block._replace(crc=crc) for block, crc in zip(blocks, crcs, strict=True)])

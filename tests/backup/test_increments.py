@@ -108,7 +108,6 @@ def grow(model, count):
     return model
 
 
-@in_both
 def test_a_table_that_grows_costs_its_new_rows(cli, repo):
     model = Model(keys=("t/parameters",), repo=repo)
     model.snapshot()

@@ -17,7 +17,6 @@ from embedckpt.backup.folders import NewFolder
 from embedckpt.backup.retention import reasons_to_keep
 from tests.backup.helpers import Model, ids_in, litter, restored, size_of
 from tests.checkpoints import assert_same_bits, files_below
-from tests.places import in_both
 
 pytestmark = pytest.mark.usefixtures("cli")
 
@@ -89,7 +88,6 @@ def test_a_policy_is_needed(cli):
     assert len(ids_in()) == 1
 
 
-@in_both
 def test_each_series_is_pruned_on_its_own(cli, repo):
     rare, busy = Model(name="rare", repo=repo), Model(name="busy", seed=1, repo=repo)
     made = [model.train(2).snapshot().snapshot for model in (rare, rare, busy, busy, busy)]

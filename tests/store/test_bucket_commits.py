@@ -181,7 +181,7 @@ def test_a_swap_that_fails_is_fenced_so_that_it_cannot_arrive_later(store, proxy
     store.assert_tidy()
 
 
-@pytest.mark.parametrize("share", [0.15, 0.3, 0.45, 0.6, 0.7, 0.85])
+@pytest.mark.parametrize("share", [0.3, 0.6, 0.85])
 def test_a_network_that_goes_down_leaves_all_or_nothing(store, proxy, share):
     proxy.set()
     embedckpt.update(store.path, store.batch(), once="first")

@@ -15,7 +15,7 @@ from embedckpt.store.array_writer import ArrayWriter
 from embedckpt.store.arrays import ArrayReader
 from embedckpt.store.grid import Grid
 from tests import servers
-from tests.checkpoints import FOUR, assert_same_bits, random_bits, tables_in
+from tests.checkpoints import FOUR, Case, assert_same_bits, random_bits, tables_in
 from tests.servers import Fault
 from tests.store.test_arrays import random_grid, read
 from tests.updates.stores import Store
@@ -132,3 +132,14 @@ def test_read_only_credentials_need_no_lease_and_are_told_if_their_revision_goes
         embedckpt.load(store.path, store.initial)
     with pytest.raises(embedckpt.ConflictError, match="replaced"):
         store.retrieved(resources=embedckpt.Resources(threads=1, progress=replace_it))
+
+
+def test_a_checkpoint_in_a_bucket_is_pinned_while_it_is_backed_up(cli, bucket):
+    def add_a_file(done, total):
+        if done == total:
+            servers.write(f"{model}/assets/late", b"late")
+
+    model = servers.upload(Case("saved-model").path, f"{bucket}/model")
+    with pytest.raises(embedckpt.ConflictError, match="while it was being read"):
+        embedckpt.backup_create("repo", model, resources=embedckpt.Resources(progress=add_a_file))
+    assert {"saved_model.pb", "assets/late"} <= set(embedckpt.backup_create("repo", model).files)

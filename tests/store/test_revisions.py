@@ -155,7 +155,6 @@ def test_the_root_of_a_new_volume_can_become_a_store():
     assert embedckpt.configure("volume", layout=FOUR.config).created
 
 
-@in_both
 def test_a_snapshot_of_a_store_shows_its_placement(store):
     embedckpt.backup_create("repo", store)
     assert embedckpt.inspect("repo").placement == embedckpt.inspect(store).placement

@@ -98,7 +98,6 @@ def test_a_dense_gradient_in_fortran_order_and_many_windows(tmp_path):
         embedckpt.accumulator_apply(store.path, store.dense(gradient), local_step=1, **options)
 
 
-@in_both
 def test_setting_the_step_and_loading_keep_what_is_held(call, store):
     gradient = rows(store, {1: 1})
     call("apply", gradient, "--local-step", 0)

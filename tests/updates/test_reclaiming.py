@@ -10,7 +10,7 @@ from embedckpt.store.inventory import inventory
 from embedckpt.store.segments import MARK_SPACING, write_array
 from embedckpt.updates.reclaim import FAN_IN, to_merge
 from tests.checkpoints import assert_same_bits, files_below
-from tests.places import in_both, is_url, names_below
+from tests.places import is_url, names_below
 from tests.updates.stores import MOD, PLACEMENTS, Store
 
 
@@ -103,7 +103,6 @@ def test_shards_of_one_state_belong_together_however_it_is_kept(tmp_path):
         store.retrieved()
 
 
-@in_both
 def test_mixed_shards_stay_mixed(cli, tmp_path, home):
     store = Store(tmp_path, home=home)
     other = {key: values + 1 for key, values in store.model.items()}

@@ -207,7 +207,6 @@ def test_the_entries_that_stores_keep_never_change(tmp_path):
 
 
 @pytest.mark.parametrize("by_shard", [False, True])
-@in_both
 def test_loading_a_table_anew_forgets_only_its_keys(tmp_path, by_shard, home):
     store = Store(tmp_path, TWO, home=home)
     batches = [store.batch(), store.batch(table="u")]

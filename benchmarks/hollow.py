@@ -93,7 +93,7 @@ def tensorflow(folder: Path, tables: Sequence[Table], placement: Placement, file
 
 
 def orbax(folder: Path, tables: Sequence[Table], placement: Placement, *, ocdbt: bool) -> Path:
-    """With a compressed chunk per device in OCDBT, as Orbax saves it, or else in plain files, as we do."""
+    """With a compressed chunk per device in OCDBT, as Orbax saves it, or else in plain files of about 32 MiB."""
     design = _design("orbax", tables, placement)
     step = arrange(design.blueprint.contents)
     root = folder / step.step_name
@@ -112,9 +112,11 @@ def orbax(folder: Path, tables: Sequence[Table], placement: Placement, *, ocdbt:
 
 
 def _chunk_files(folder: Path, tree: NewTree) -> None:
+    """Keys are joined by dots: a folder for each chunk would take minutes to make and to remove."""
+    keys = {"chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}}}
     for leaf in tree.arrays:
-        array, place = zarr.for_writing(leaf.tensor), folder / names.array_name(leaf.path)
-        _write(place / zarr.METADATA_KEY[3], json.dumps(zarr.describe(array)).encode())
+        array, place = replace(zarr.for_writing(leaf.tensor), separator="."), folder / names.array_name(leaf.path)
+        _write(place / zarr.METADATA_KEY[3], json.dumps(zarr.describe(array) | keys).encode())
         for position in positions(array.shape, array.chunk_shape):
             _write(place / array.key(position), size=array.chunk_nbytes + CRC_SIZE)
 

@@ -1,7 +1,7 @@
 """`--dry-run` on 10 TB in 500 tables, from checkpoints that have real metadata and no values.
 
-The size is fixed: `--rows` does not apply. The folder needs 1.5 GB, most of it for the folders of plain Zarr chunks,
-and a file system with holes that allows a file of 10 TB, such as ext4 or XFS.
+The size is fixed: `--rows` does not apply. The folder needs 200 MB and 300,000 inodes, on a file system
+with holes that allows a file of 10 TB, such as ext4 or XFS.
 """
 
 from __future__ import annotations

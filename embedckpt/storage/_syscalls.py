@@ -11,12 +11,20 @@ _AT_FDCWD = -100
 _RENAME_NOREPLACE = 1
 _RENAME_EXCHANGE = 2
 _SYNC_FILE_RANGE_WRITE = 2
+_M_MMAP_THRESHOLD = -3
+_LARGE_BLOCK = 1 << 20
 
 
 def start_writeback(fd: int, offset: int, size: int) -> None:
     """Ask the disk to start on these bytes now, so that the final fsync has little left to wait for."""
     if hasattr(_libc, "sync_file_range"):
         _libc.sync_file_range(fd, ctypes.c_int64(offset), ctypes.c_int64(size), _SYNC_FILE_RANGE_WRITE)
+
+
+def return_large_blocks() -> None:
+    """Have glibc give large blocks back when they are freed. Otherwise each thread's arena keeps those it has used."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
 
 
 def rename_new(source: str, target: str) -> None:

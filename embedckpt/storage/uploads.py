@@ -64,6 +64,8 @@ class Uploads:
 class _Object:
     upload: Multipart | None = None
     parts: dict[int, tuple[int, str]] = field(default_factory=dict)
+    #: The parts that this run has sent, or has found to be what an earlier one sent.
+    confirmed: set[int] = field(default_factory=set)
     is_complete: bool = False
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -173,6 +175,7 @@ class BucketOutlet:
             with self._in_memory.held(slot.size):
                 if not self._failures:
                     self._send(file, state, number, self._spool.give_back(slot))
+                    state.confirmed.add(number)
             if state.upload and file.location != self.last and not self._failures:
                 self._complete_if_whole(file, state, state.upload)
         except BaseException as error:
@@ -207,7 +210,7 @@ class BucketOutlet:
 
     def _complete_if_whole(self, file: PlannedFile, state: _Object, upload: Multipart) -> None:
         with state.lock:
-            if not state.is_complete and len(state.parts) == ceil_div(file.size, part_size(file.size)):
+            if not state.is_complete and len(state.confirmed) == ceil_div(file.size, part_size(file.size)):
                 self._guard()
                 state.is_complete = upload.complete(_tags(state), overwrite=True)
 

@@ -45,6 +45,8 @@ def loading(transaction: Transaction, claim: Claim, attempt: Attempt) -> Iterato
     elif store.is_remote:
         with BucketSite(store, Scratch(), attempt, subject, label=store) as site:
             site.begin()
+            transaction.adopt(site.journal.token)
+            site.check()  # from here on, the lease speaks for those folders too
             try:
                 yield Site(_numbered(store / DATA, site.journal), site.journal)
             except UnknownOutcome:

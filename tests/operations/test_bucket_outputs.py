@@ -62,7 +62,7 @@ def test_parts_that_were_sent_are_not_sent_again(bucket, name, monkeypatch, prox
 
     def refuse_the_last(request):
         large.extend([request] if int(request.headers.get("content-length", 0)) >= 5 << 20 else [])
-        return Fault.FORBIDDEN if len(large) > 3 and request is large[-1] else None
+        return Fault.FORBIDDEN if request in large[3:] else None
 
     proxy.set(rule=refuse_the_last)
     with pytest.raises(embedckpt.StorageError):

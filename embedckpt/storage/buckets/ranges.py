@@ -22,7 +22,7 @@ _landed = threading.Condition()
 
 
 @contextmanager
-def _room_for(size: int) -> Iterator[None]:
+def room_for(size: int) -> Iterator[None]:
     global _in_flight
     with _landed:
         _landed.wait_for(lambda: _in_flight + size <= IN_FLIGHT)
@@ -45,7 +45,7 @@ def read_into(location: Location, version: str, offset: int, out: memoryview) ->
 
     def read(start: int) -> bool:
         piece = out[start : start + REQUEST_SIZE]
-        with _room_for(len(piece)):
+        with room_for(len(piece)):
             try:
                 found = values.read(location, slice(offset + start, offset + start + len(piece)))
             except RejectedError:

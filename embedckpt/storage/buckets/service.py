@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar, overload
 
+from embedckpt.storage._syscalls import return_large_blocks
 from embedckpt.storage.buckets.failures import Fault, retrying
 from embedckpt.storage.location import Location
 
@@ -99,6 +100,7 @@ def service_of(location: Location) -> Service:
     if (service := _services.get((key, location.bucket))) is None:
         with _connecting:
             if (service := _services.get((key, location.bucket))) is None:
+                return_large_blocks()  # the cloud libraries allocate a buffer for each request, on many threads
                 service = _services[key, location.bucket] = _connect(location, key)
     return service
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from embedckpt.storage.buckets import objects, values
 from embedckpt.storage.buckets.failures import RejectedError
-from embedckpt.storage.buckets.ranges import REQUEST_SIZE, _room_for
+from embedckpt.storage.buckets.ranges import REQUEST_SIZE, room_for
 from embedckpt.storage.concurrent import concurrently
 from embedckpt.storage.location import Location
 
@@ -15,7 +15,7 @@ def read_into(location: Location, size: int, offset: int, out: memoryview) -> in
     def read(start: int) -> int | None:
         piece = out[start : start + REQUEST_SIZE]
         first, stop = offset + start, offset + start + len(piece)
-        with _room_for(len(piece)):
+        with room_for(len(piece)):
             try:
                 # A range that is open at the end shows whether the object is too long.
                 found = values.read(location, slice(first, None if stop == size else stop))

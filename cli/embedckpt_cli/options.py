@@ -72,7 +72,9 @@ def resources(command: Command) -> Command:
 
     @click.option("--max-memory", default="512MiB", show_default=True, metavar="SIZE", help="Peak memory to keep to.")
     @click.option("--threads", type=click.IntRange(min=1), metavar="N", help="Threads.  [default: processors + 1]")
-    @click.option("--scratch", metavar="DIR", help="Where compressed sources are unpacked.  [default: $TMPDIR]")
+    @click.option(
+        "--scratch", metavar="DIR", help="Where sources are unpacked and uploads put together.  [default: $TMPDIR]"
+    )
     @functools.wraps(command)
     def gather(voice: Voice, max_memory: str, threads: int | None, scratch: str | None, **rest: Any) -> int:
         with voice.progress() as progress:

@@ -2,6 +2,7 @@
 
 import importlib
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from embedckpt.formats.orbax.tree import path_of
 from embedckpt.formats.strings import encode_strings
 from tests.formats import single_files as files
 from tests.formats.single_files import at, noise, opened, write
+from tests.places import in_both, is_url
 
 MODULES = {"npz": "npz", "hdf5": "hdf5", "safetensors": "safetensors", "tf": "bundle", "orbax": "orbax"}
 SINGLE_FILES = ["npz", "hdf5", "safetensors"]
@@ -37,8 +39,8 @@ def module(name):
 
 
 @pytest.fixture
-def path(tmp_path):
-    return tmp_path / "out"
+def path(home):
+    return f"{home}/out" if is_url(home) else Path(home) / "out"
 
 
 def read(module, path):
@@ -75,6 +77,7 @@ def assert_round_trip(module, path, tensors):
     assert as_bytes(found) == as_bytes(values)
 
 
+@in_both
 def test_numbers_of_every_shape(module, path):
     tensors = [Tensor(f"{dtype}/s{n}", dtype, shape) for dtype in NUMBERS for n, shape in enumerate(SHAPES)]
     assert_round_trip(module, path, [t for t in tensors if t.size or module.can_hold(t)])
@@ -93,10 +96,12 @@ def test_odd_dtypes_round_trip_or_are_refused_at_open(name, module, path):
     assert_round_trip(module, path, list(filter(module.can_hold, tensors)))
 
 
+@in_both
 def test_windows_larger_than_any_buffer(module, path):
     assert_round_trip(module, path, [Tensor("big", "float32", (50_001, 33))])
 
 
+@in_both
 def test_the_step_and_the_annotation_are_kept(name, module, path):
     annotation = '{"é": "\\n"}\n\0' * 20_000
     write(module, path, Contents("test", SMALL, step=12, annotation=annotation), values_for(SMALL))
@@ -105,6 +110,7 @@ def test_the_step_and_the_annotation_are_kept(name, module, path):
     assert contents.step == 12 or name not in SINGLE_FILES
 
 
+@in_both
 def test_it_is_recognised_by_its_own_format_only(name, module, path):
     write_small(module, path)
     others = {key: importlib.import_module(f"embedckpt.formats.{value}") for key, value in MODULES.items()}
@@ -119,6 +125,7 @@ def test_other_things_are_not_recognised(module, path):
         assert not module.recognises(at(path))
 
 
+@in_both
 def test_an_output_is_replaced_only_when_asked(module, path):
     first = write_small(module, path)
     with pytest.raises(RequestError, match="--overwrite"), module.open_writer(at(path), Contents("t", SMALL), False):

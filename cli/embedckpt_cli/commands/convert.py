@@ -36,5 +36,6 @@ def convert(voice: Voice, **arguments: Any) -> int:
       embedckpt convert tf-sparsecore/ jax-out --like fresh-jax-checkpoint/
       embedckpt convert out serving.safetensors --weights-only
       embedckpt convert train/ranker next-week --edits refresh.toml
+      embedckpt convert gs://models/ranker gs://models/copy --resume
     """
     return voice.report(embedckpt.convert(**arguments), lambda report: text.transfer(report, "convert", "Converted"))

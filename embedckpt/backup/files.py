@@ -14,10 +14,11 @@ from embedckpt.formats.base import Reader, Tensor
 from embedckpt.formats.single_file.reading import StoredReader
 from embedckpt.storage.buckets import objects
 from embedckpt.storage.concurrent import concurrently
-from embedckpt.storage.files import InputFile, pin_below
+from embedckpt.storage.files import InputFile
 from embedckpt.storage.location import Location
+from embedckpt.storage.overlapping import both
+from embedckpt.storage.pinning import pin_below
 from embedckpt.storage.staging import is_staging
-from embedckpt.store.overlapping import both
 
 VARIABLES = "variables"
 GRAPH_SUFFIX = ".meta"

@@ -14,8 +14,9 @@ from embedckpt.backup.windows import Task, Workers, window_of
 from embedckpt.common.buffers import borrow
 from embedckpt.common.dtypes import numpy_dtype
 from embedckpt.layout.rowmap import RowMap
-from embedckpt.storage.files import InputFile, pin_below
+from embedckpt.storage.files import InputFile
 from embedckpt.storage.location import Location
+from embedckpt.storage.pinning import pin_below
 from embedckpt.storage.publish import sync_tree
 from embedckpt.store.array_writer import ArrayWriter
 from embedckpt.store.digests import write_record

@@ -14,8 +14,8 @@ from embedckpt.backup.records import Entry, Piece, Series
 from embedckpt.backup.snapshots import Shelf, Snapshot, by_folder
 from embedckpt.common.errors import DamagedDataError, quoted
 from embedckpt.common.sizes import MIB
+from embedckpt.storage.overlapping import for_each
 from embedckpt.store.ledger import DATA
-from embedckpt.store.overlapping import for_each
 from embedckpt.store.segments import table_of_array
 from embedckpt.store.tables import Layer
 

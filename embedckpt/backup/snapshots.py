@@ -9,9 +9,9 @@ from embedckpt.backup.chains import Chain, LayerKey, make_layer
 from embedckpt.backup.records import Entry, Folder, IndexFile, Piece, SnapshotIndex
 from embedckpt.backup.repository import as_repository
 from embedckpt.storage.location import Location
+from embedckpt.storage.overlapping import for_each
 from embedckpt.store.digests import read_record
 from embedckpt.store.ledger import DATA
-from embedckpt.store.overlapping import for_each
 from embedckpt.store.segments import INDEX, SegmentIndex
 from embedckpt.store.tables import Layer
 

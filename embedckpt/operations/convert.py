@@ -73,7 +73,8 @@ def convert(
         )
     wanted = None if layout is None else read_layout(layout, asked)
     edit_list = () if edits is None else read_edits(Location.parse(edits))
-    with open_source(source, "convert", options, limits, hints_before(edit_list, options, wanted)) as opened:
+    hints = replace(hints_before(edit_list, options, wanted), is_planning=dry_run)
+    with open_source(source, "convert", options, limits, hints) as opened:
         catalog = opened.catalog
         if catalog.shard is not None:
             raise RequestError(

@@ -59,7 +59,7 @@ def load(
         layout = manifest.layout
         numbers = select_tables(layout.tables, table_names, table_ids, location)
         shard = select_shard(layout.placement, num_shards, shard_id, location)
-        hints = hints_of(options, layout, layout.job, only_wanted=not is_filtered)
+        hints = replace(hints_of(options, layout, layout.job, only_wanted=not is_filtered), is_planning=dry_run)
         with open_source(checkpoint, "load", options, limits, hints) as source:
             if isinstance(source, StoreSource) and source.manifest.layout.placement == layout.placement:
                 # Only this shard of the other store has to be loaded.

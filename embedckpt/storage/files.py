@@ -210,25 +210,6 @@ def _version(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ino
 
 
-def pin_below(folder: Location) -> dict[str, InputFile]:
-    """Every file below a folder, as it is now, by relative path. Its own entries may be links to folders."""
-    if folder.is_remote:
-        return {each.name: InputFile.from_entry(folder / each.name, each) for each in buckets().below(folder)}
-    files = {}
-    try:
-        for name in folder.names():
-            child = folder / name
-            for path in [name] if child.is_file() else [f"{name}/{below}" for below in child.walk()]:
-                files[path] = InputFile(folder / path)
-    except FileNotFoundError as error:
-        raise ConflictError(
-            "the folder changed while it was being read",
-            file=folder,
-            remedy="run this again once its writer has finished",
-        ) from error
-    return files
-
-
 def write_file(location: Location, data: Bytes) -> None:
     """Write a new file whole. It is durable only after `publish.sync_tree`."""
     if location.is_remote:

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from operator import attrgetter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from embedckpt.common.errors import (
-    ConflictError,
     DamagedDataError,
     StorageError,
 )
 from embedckpt.common.sizes import MIB
-from embedckpt.storage.concurrent import concurrently
-from embedckpt.storage.files import Bytes, InputFile, Readable, is_remote, pin_below
+from embedckpt.storage.files import Bytes, InputFile, Readable, is_remote
 from embedckpt.storage.gather import read_ranges
 from embedckpt.storage.location import Location, buckets
 
@@ -96,59 +92,11 @@ def _held_size(value: Readable | None) -> int:
     return value.size if value and value.size <= LARGEST_HELD and is_remote(value) else 0
 
 
-def for_each(place: Location, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Work that waits for a place's storage: all at once if that is a bucket, or else in turn."""
-    return concurrently(work, items) if place.is_remote else list(map(work, items))
-
-
 def folder_names(folder: Location, pattern: re.Pattern[str]) -> list[str]:
     """The sorted names that match of the folders in a folder. In a bucket that takes one listing."""
     if folder.is_remote:
         return sorted(filter(pattern.fullmatch, buckets().level(folder).folders))
     return [name for name in folder.names() if pattern.fullmatch(name) and (folder / name).is_folder()]
-
-
-@dataclass(frozen=True, slots=True)
-class Skimming:
-    """In the outermost folders that hold a file called `marker`, pin of each folder only its `heads`, if it has any."""
-
-    marker: str
-    heads: Collection[str]
-    #: Receives the relative path of each folder that was skimmed.
-    skimmed: list[str] = field(default_factory=list)
-
-
-def pin_files(folder: Location, skimming: Skimming | None = None) -> dict[str, InputFile]:
-    """`pin_below` for a tree of very many chunks. A bucket lists a thousand at a time, and is not skimmed."""
-    if folder.is_remote:
-        return pin_below(folder)
-    files: dict[str, InputFile] = {}
-
-    def add(place: Location, prefix: str, skimming: Skimming | None) -> None:
-        with os.scandir(place.path) as scan:
-            entries = sorted(scan, key=attrgetter("name"))
-        here = skimming if skimming and (place / skimming.marker).is_file() else None
-        for entry in entries:
-            child, path = Location(entry.path) if prefix else place / entry.name, prefix + entry.name
-            if entry.is_file():
-                files[path] = InputFile(child)
-            elif not entry.is_dir(follow_symlinks=not prefix):
-                continue
-            elif here and (heads := [head for head in here.heads if (child / head).is_file()]):
-                files.update((f"{path}/{head}", InputFile(child / head)) for head in heads)
-                here.skimmed.append(path)
-            else:
-                add(child, f"{path}/", None if here else skimming)
-
-    try:
-        add(folder, "", skimming)
-    except FileNotFoundError as error:
-        raise ConflictError(
-            "the folder changed while it was being read",
-            file=folder,
-            remedy="run this again once its writer has finished",
-        ) from error
-    return files
 
 
 def ocdbt_spec(folder: Location) -> dict[str, Any]:

@@ -24,8 +24,8 @@ from embedckpt.storage.buckets import holds, objects
 from embedckpt.storage.concurrent import concurrently
 from embedckpt.storage.location import Location
 from embedckpt.storage.locks import HeldFile, exclusive, process_id, read_if_held
+from embedckpt.storage.overlapping import both
 from embedckpt.storage.staging import is_staging
-from embedckpt.store.overlapping import both
 from embedckpt.store.swaps import fence, require_conditions
 
 LEASES = "leases"

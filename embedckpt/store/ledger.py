@@ -18,12 +18,12 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 from embedckpt.common.errors import ConflictError, DamagedDataError, EmbedckptError
 from embedckpt.storage.bucket_site import unfinished_tokens
 from embedckpt.storage.location import Location
+from embedckpt.storage.overlapping import both, for_each
 from embedckpt.storage.publish import discard_draft, make_durable_folder, read_current, replace_if, sync
 from embedckpt.storage.staging import is_staging, sweep_staging
 from embedckpt.store.digests import MAX_METADATA_SIZE, MissingFileError
 from embedckpt.store.leases import LEASES, Claim, HeldLease, leases_to_spare, new_id, now
 from embedckpt.store.manifest import SEAL, seal
-from embedckpt.store.overlapping import both, for_each
 from embedckpt.store.segments import table_of_array
 from embedckpt.store.swaps import UnknownOutcome, require_conditions, swap
 

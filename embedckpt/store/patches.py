@@ -11,10 +11,10 @@ from embedckpt.common.dtypes import Array, numpy_dtype
 from embedckpt.common.sizes import KIB
 from embedckpt.layout.rowmap import RowMap
 from embedckpt.storage.location import Location
+from embedckpt.storage.overlapping import for_each
 from embedckpt.store.array_writer import ArrayWriter
 from embedckpt.store.grid import Grid
 from embedckpt.store.ids import Ids
-from embedckpt.store.overlapping import for_each
 from embedckpt.store.segments import MARK_SPACING, StoredTable, array_name
 
 #: The slot of a piece that says how many gradients had each row. It has one column.

@@ -10,10 +10,10 @@ from embedckpt.common.errors import RequestError, listed, quoted
 from embedckpt.conventions.catalog import Catalog, Holding, Part
 from embedckpt.layout.optimizers import GRADIENT_ACCUMULATORS
 from embedckpt.storage.location import Location
+from embedckpt.storage.overlapping import both, for_each
 from embedckpt.store.arrays import ArrayReader
 from embedckpt.store.digests import read_record
 from embedckpt.store.manifest import Manifest, Provenance, Segment
-from embedckpt.store.overlapping import both, for_each
 from embedckpt.store.revisions import DATA
 from embedckpt.store.segments import INDEX, ExtrasIndex, SegmentIndex, StoredTable
 from embedckpt.store.tables import Layer, TableReader

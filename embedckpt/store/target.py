@@ -14,11 +14,11 @@ from embedckpt.layout.rowmap import RowMap
 from embedckpt.layout.table import Table
 from embedckpt.storage.bucket_site import never_arrived
 from embedckpt.storage.location import Location
+from embedckpt.storage.overlapping import for_each
 from embedckpt.store.array_writer import ArrayWriter
 from embedckpt.store.grid import Grid
 from embedckpt.store.manifest import Extras, Manifest, Provenance, Segment
 from embedckpt.store.once import after_load
-from embedckpt.store.overlapping import for_each
 from embedckpt.store.segments import (
     INDEX,
     ExtrasIndex,

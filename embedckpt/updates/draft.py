@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager
 from typing import TypeAlias
 
 from embedckpt.common.errors import ConflictError
-from embedckpt.storage.files import pin_below
 from embedckpt.storage.location import Location
+from embedckpt.storage.pinning import pin_below
 from embedckpt.storage.publish import sync_tree
 from embedckpt.store.digests import MissingFileError, write_record
 from embedckpt.store.leases import Claim

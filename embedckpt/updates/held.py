@@ -17,11 +17,11 @@ from embedckpt.common.errors import RequestError
 from embedckpt.layout.optimizers import PARAMETERS
 from embedckpt.optimizers.accumulator import reduced
 from embedckpt.storage.location import Location
+from embedckpt.storage.overlapping import for_each
 from embedckpt.store.arrays import ArrayReader, read_ahead
 from embedckpt.store.digests import read_record
 from embedckpt.store.ids import Ids, StoredIds, union
 from embedckpt.store.manifest import Accumulator, Manifest, Piece
-from embedckpt.store.overlapping import for_each
 from embedckpt.store.patches import COUNTS, SUMS, PatchWriter
 from embedckpt.store.revisions import DATA
 from embedckpt.store.segments import INDEX, SegmentIndex, StoredTable

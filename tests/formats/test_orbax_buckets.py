@@ -82,6 +82,21 @@ def test_reads_what_orbax_wrote(bucket, name):
     assert_same(objects.upload(JAX / name / "checkpoint", f"{bucket}/checkpoint"), JAX / name / "checkpoint")
 
 
+def test_a_tree_of_very_many_chunks_is_listed_only_as_far_as_it_is_read(bucket, proxy, tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    make_tree(tmp_path / "tree", {name: random_values(rng, (100, 64)) for name in "ab"}, ENCODINGS["raw"])
+    url = objects.upload(tmp_path / "tree", f"{bucket}/tree")
+    with opened(url) as whole:
+        fingerprint = whole.fingerprint
+    monkeypatch.setattr("embedckpt.storage.pinning.MOST_LISTED", 3)
+    monkeypatch.setattr("embedckpt.formats.orbax.chunk_files.MOST_PINNED_AT_ONCE", 0)
+    proxy.set()
+    with opened(url) as skimmed:
+        assert not [request for request in proxy.log if request.names("prefix=") and request.names("/tree/a/")]
+        assert skimmed.fingerprint == fingerprint
+    assert bits(read_all(url)[1]) == bits(read_all(tmp_path / "tree")[1])
+
+
 def test_reads_an_archive(bucket, tmp_path):
     with tarfile.open(tmp_path / "a.tgz", "w:gz") as archive:
         archive.add(STEP, "120")

@@ -7,8 +7,9 @@ import tensorstore as ts
 from embedckpt.common.checksums import CRC32C
 from embedckpt.common.errors import ConflictError, DamagedDataError
 from embedckpt.formats.orbax.ocdbt import OcdbtValues
-from embedckpt.storage.kvstore import ocdbt_spec, pin_files, read_range
+from embedckpt.storage.kvstore import ocdbt_spec, read_range
 from embedckpt.storage.location import Location
+from embedckpt.storage.pinning import pin_below
 
 
 def database(path, values=(), **config):
@@ -21,7 +22,7 @@ def database(path, values=(), **config):
 
 def listed(path):
     folder = Location(str(path))
-    return OcdbtValues(folder, pin_files(folder))
+    return OcdbtValues(folder, pin_below(folder))
 
 
 def everything(path):

@@ -11,9 +11,10 @@ from embedckpt.storage import publish
 from embedckpt.storage.buckets import objects
 from embedckpt.storage.buckets.multipart import SMALLEST_PART, Multipart
 from embedckpt.storage.concurrent import concurrently
-from embedckpt.storage.files import InputFile, pin_below, write_file
+from embedckpt.storage.files import InputFile, write_file
 from embedckpt.storage.location import Location
 from embedckpt.storage.opening import remembered_listings
+from embedckpt.storage.pinning import pin_below
 from tests import servers
 from tests.servers import Fault
 

@@ -18,8 +18,7 @@ from contextlib import suppress
 
 from embedckpt.common.errors import DamagedDataError, RequestError
 from embedckpt.common.sizes import KIB
-from embedckpt.formats.base import MAX_HEADER_SIZE
-from embedckpt.formats.bundle.index import shard_count
+from embedckpt.formats.bundle.index import MAX_INDEX_SIZE, shard_count
 from embedckpt.formats.bundle.prefix import Prefix
 from embedckpt.formats.bundle.state import STATE_NAME, listed_paths
 from embedckpt.storage import publish
@@ -31,7 +30,7 @@ _MARKER = ".embedckpt-incoming"
 
 def current(prefix: Prefix) -> tuple[int, str] | None:
     """The number of data files and the digest of the index under a prefix, if a readable one is there."""
-    if prefix.index.is_file() and (data := publish.read_current(prefix.index, MAX_HEADER_SIZE)):
+    if prefix.index.is_file() and (data := publish.read_current(prefix.index, MAX_INDEX_SIZE)):
         with suppress(DamagedDataError, RequestError):
             return shard_count(data, prefix.index), hashlib.sha256(data).hexdigest()
     return None

@@ -8,9 +8,9 @@ import threading
 from embedckpt.common.checksums import CRC32C
 from embedckpt.common.dtypes import Array
 from embedckpt.common.errors import DamagedDataError, RequestError, quoted
-from embedckpt.formats.base import MAX_HEADER_SIZE, Contents, Tensor
+from embedckpt.formats.base import Contents, Tensor
 from embedckpt.formats.bundle.framing import Resealed, damaged, encoded_crc, flat_boxes
-from embedckpt.formats.bundle.index import REMEDY, parse_index
+from embedckpt.formats.bundle.index import MAX_INDEX_SIZE, REMEDY, parse_index
 from embedckpt.formats.bundle.prefix import Prefix
 from embedckpt.formats.bundle.side_file import read_annotation
 from embedckpt.formats.bundle.slices import describe_gaps
@@ -33,7 +33,7 @@ class BundleReader:
     def __init__(self, prefix: Prefix) -> None:
         self.location = prefix.location
         self._index_file = _required(prefix.index, "index")
-        data = self._index_file.read_all(MAX_HEADER_SIZE)
+        data = self._index_file.read_all(MAX_INDEX_SIZE)
         self.fingerprint = hashlib.sha256(data).hexdigest()
         self._index = parse_index(data, self._index_file)
         try:
@@ -60,6 +60,8 @@ class BundleReader:
 
     def _open_data_files(self, prefix: Prefix) -> dict[int, InputFile]:
         """The data files that entries point to, each long enough for all of them."""
+        if self._index.is_large and (files := self._full_data_files(prefix)):
+            return files
         last: dict[int, tuple[int, str, Block]] = {}
         for key, stored in self._index.tensors.items():
             for block in stored.blocks:
@@ -71,6 +73,16 @@ class BundleReader:
             if stop > files[shard].size:
                 raise cut_short(Extent(key, block.box, files[shard], block.offset, block.size))
         return files
+
+    def _full_data_files(self, prefix: Prefix) -> dict[int, InputFile]:
+        """All data files, if they have just the bytes of all tensors. That spares a look at millions of slices."""
+        files = {}
+        for shard in range(self._index.shards):
+            if not (location := prefix.data(shard, self._index.shards)).is_file():
+                return {}
+            files[shard] = InputFile(location)
+        needed = sum(stored.tensor.nbytes for stored in self._index.tensors.values())
+        return files if sum(file.size for file in files.values()) == needed else {}
 
     def files(self) -> list[Location]:
         return list(self._listed or self._list_files())

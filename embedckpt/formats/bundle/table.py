@@ -18,6 +18,7 @@ MAGIC = bytes.fromhex("57fb808b247547db")
 
 #: The most bytes that the blocks and keys of one reading may come to, once unpacked.
 MAX_UNPACKED_SIZE = 4 * MAX_HEADER_SIZE
+_MOST_GROWTH = 16  # of a table that is large to begin with
 
 _HANDLES_SIZE = 40
 _FOOTER_SIZE = _HANDLES_SIZE + len(MAGIC)
@@ -84,8 +85,8 @@ class _Blocks:
 
     def _count(self, size: int) -> None:
         self._unpacked += size
-        if self._unpacked > MAX_UNPACKED_SIZE:
-            raise ValueError(f"it unpacks to more than {format_size(MAX_UNPACKED_SIZE)}")
+        if self._unpacked > MAX_UNPACKED_SIZE and self._unpacked > (most := _MOST_GROWTH * len(self._data)):
+            raise ValueError(f"it unpacks to more than {format_size(max(MAX_UNPACKED_SIZE, most))}")
 
     def verify(self, offset: int, size: int) -> None:
         stop = offset + size

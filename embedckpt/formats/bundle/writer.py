@@ -15,7 +15,7 @@ from embedckpt.formats.base import MAX_HEADER_SIZE, Contents
 from embedckpt.formats.bundle import installing
 from embedckpt.formats.bundle.arrangement import Arrangement, arrange, choose_prefix
 from embedckpt.formats.bundle.framing import SMALL_ENCODING, encoded_crc, flat_boxes
-from embedckpt.formats.bundle.index import build_index
+from embedckpt.formats.bundle.index import MAX_INDEX_SIZE, build_index
 from embedckpt.formats.bundle.prefix import Prefix
 from embedckpt.formats.bundle.side_file import encode_annotation
 from embedckpt.formats.bundle.state import STATE_NAME, state_with
@@ -143,11 +143,11 @@ class _Bundle:
         if self._annotation is not None:
             files[prefix.side_file(digest)] = encode_annotation(self._annotation, digest)
         for location, data in files.items():
-            if len(data) > MAX_HEADER_SIZE:
+            if len(data) > (limit := MAX_INDEX_SIZE if data is index else MAX_HEADER_SIZE):
                 raise RequestError(
                     f"{location.name} would be too large to read back",
                     file=output,
-                    expected=f"at most {format_size(MAX_HEADER_SIZE)}",
+                    expected=f"at most {format_size(limit)}",
                     found=format_size(len(data)),
                     remedy="write fewer tensors, or fewer shards",
                 )

@@ -10,8 +10,9 @@ from embedckpt.formats.orbax import names
 from embedckpt.formats.orbax.documents import read_object
 from embedckpt.storage.archives import is_archive
 from embedckpt.storage.files import InputFile
-from embedckpt.storage.kvstore import OCDBT_MANIFEST, folder_names, for_each
+from embedckpt.storage.kvstore import OCDBT_MANIFEST, folder_names
 from embedckpt.storage.location import Location
+from embedckpt.storage.overlapping import for_each
 from embedckpt.storage.staging import is_staging
 
 _STEP_NAME = re.compile(r"([^.].*_|_|)([0-9]{1,18})")

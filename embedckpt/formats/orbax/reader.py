@@ -22,8 +22,9 @@ from embedckpt.formats.orbax.fetching import ChunkFinder
 from embedckpt.formats.orbax.step_reader import Step
 from embedckpt.storage.archives import is_archive, unpack
 from embedckpt.storage.files import InputFile, Readable
-from embedckpt.storage.kvstore import Held, for_each
+from embedckpt.storage.kvstore import Held
 from embedckpt.storage.location import Location
+from embedckpt.storage.overlapping import for_each
 from embedckpt.storage.scratch import Scratch
 
 # Compressed arrays up to this size are decoded in memory, and the last few are kept.

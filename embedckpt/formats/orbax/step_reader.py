@@ -19,8 +19,10 @@ from embedckpt.formats.orbax.records import FORMAT, Attributes, Flavour, TreeNot
 from embedckpt.formats.orbax.tree_reader import Tree
 from embedckpt.formats.orbax.zarr import METADATA_KEY
 from embedckpt.storage.files import InputFile
-from embedckpt.storage.kvstore import LARGEST_HELD, OCDBT_MANIFEST, Skimming, for_each, held, pin_files, read_range
+from embedckpt.storage.kvstore import LARGEST_HELD, OCDBT_MANIFEST, held, read_range
 from embedckpt.storage.opening import prefetch
+from embedckpt.storage.overlapping import for_each
+from embedckpt.storage.pinning import Skimming, pin_below
 from embedckpt.storage.staging import is_staging
 
 _TREE_HANDLERS = (names.STANDARD_HANDLER, names.PYTREE_HANDLER, names.V1_TREE_HANDLER)
@@ -34,7 +36,7 @@ class Step:
         self._found = found
         self._skimming = Skimming(names.TREE_METADATA, tuple(METADATA_KEY.values()))
         #: Every file in the step's folder but the chunks of plain arrays, by relative path.
-        self.pinned = pin_files(found.folder, self._skimming)
+        self.pinned = pin_below(found.folder, self._skimming)
         for path in [path for path in self.pinned if path[0] == "." and is_staging(path.partition("/")[0])]:
             del self.pinned[path]
         root = found.root / names.ROOT_METADATA if found.root else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,8 +10,8 @@ from embedckpt.common.errors import EmbedckptError
 from embedckpt.common.sizes import format_size
 from embedckpt.formats.base import MAX_HEADER_SIZE
 from embedckpt.formats.single_file.reading import damage
-from embedckpt.storage.files import Readable, is_remote
-from embedckpt.storage.read_ahead import ReadAhead
+from embedckpt.storage.files import Readable
+from embedckpt.storage.streams import RangeStream
 
 
 def read_bytes(file: Readable, offset: int, size: int) -> bytes:
@@ -23,36 +22,12 @@ def read_bytes(file: Readable, offset: int, size: int) -> bytes:
     return bytes(data)
 
 
-class Stream(io.RawIOBase):
+class Stream(RangeStream):
     """A seekable file object that remembers its own failures, so that they are not taken for damage."""
 
     def __init__(self, file: Readable, *, to_the_end: bool = False) -> None:
-        """`to_the_end` says that it will be read once, in order. One of a file in a bucket should be closed."""
-        self.file = file
-        self._ahead = ReadAhead(file, to_the_end=to_the_end) if is_remote(file) else None
-        self._position = 0
+        super().__init__(file, to_the_end=to_the_end)
         self._failure: BaseException | None = None
-
-    def close(self) -> None:
-        if self._ahead:
-            self._ahead.close()
-        super().close()
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self.file.size)[whence]
-        if position < 0:
-            raise OSError("an offset leads out of the file")
-        self._position = position
-        return position
-
-    def tell(self) -> int:
-        return self._position
 
     def read(self, size: int | None = -1) -> bytes:
         left = max(self.file.size - self._position, 0)
@@ -62,15 +37,11 @@ class Stream(io.RawIOBase):
         return super().read(size) or b""
 
     def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")[: max(self.file.size - self._position, 0)]
         try:
-            if view.nbytes:
-                (self._ahead or self.file).read_into(self._position, view)
+            return super().readinto(buffer)
         except BaseException as error:
             self._failure = error
             raise
-        self._position += view.nbytes
-        return view.nbytes
 
     @contextmanager
     def blame(self, message: str, tensor: str | None = None) -> Iterator[None]:

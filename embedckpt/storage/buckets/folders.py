@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import compress
+from itertools import compress, islice
 
 from embedckpt.storage.buckets import objects
 from embedckpt.storage.buckets.objects import FOLDER_SUFFIX, Entry
@@ -65,9 +65,9 @@ class Folders:
         level = self.level(folder)
         return sorted({*level.files, *level.folders})
 
-    def below(self, folder: Location) -> list[Entry]:
-        """Every file below a folder."""
-        return in_walking_order(objects.entries(folder))
+    def below(self, folder: Location, most: int | None = None) -> list[Entry]:
+        """Every file below a folder. It may stop once it has found `most`."""
+        return in_walking_order(islice(objects.entries(folder), most))
 
     def remove(self, location: Location) -> None:
         root = f"{location.scheme}://{location.bucket}"

@@ -100,8 +100,8 @@ class Remembered(Folders):
             return True
         return super().is_folder(location)
 
-    def below(self, folder: Location) -> list[Entry]:
+    def below(self, folder: Location, most: int | None = None) -> list[Entry]:
         if self._everything is None or not self._source.contains(folder):
-            return super().below(folder)
+            return super().below(folder, most)
         inner = folder.prefix[len(self._source.prefix) :]
         return [replace(each, name=each.name[len(inner) :]) for each in self._everything if each.name.startswith(inner)]

@@ -146,6 +146,15 @@ def test_a_model_on_another_topology_restores_it(tmp_path, tables, options):
     assert np.array_equal(after.model.dense.kernel[...], before.model.dense.kernel[...])
 
 
+@pytest.mark.parametrize("chunk_size", [300, 5000], ids=["parts of a shard", "several shards"])
+def test_chunks_that_suit_the_shards_are_restored(tmp_path, monkeypatch, chunk_size):
+    monkeypatch.setattr("embedckpt.formats.orbax.zarr.CHUNK_SIZE", chunk_size)
+    embedckpt.convert(FTRL, tmp_path / "out", num_devices=8, device_kind="v6e")
+    assert list((tmp_path / "out").rglob("c/1/0"))
+    tables = [(*table[:3], "slow ftrl" if table[0] == "hour" else "ftrl") for table in tables_of(FTRL)]
+    assert_same_bits(Job(tables, 8, 2).restore(tmp_path / "out").logical(), expected_of(FTRL))
+
+
 def test_optax_state_of_the_stacks_moves_with_them(tmp_path):
     def first_moments(job):
         return job.logical(job.optimizer.opt_state[0].mu["embedding_layer"]["embedding_table"].get_value())

@@ -10,7 +10,7 @@ from embedckpt.backup.windows import Workers
 from embedckpt.common import commit_point
 from embedckpt.common.errors import RequestError
 from embedckpt.storage.bucket_site import BucketSite, occupants
-from embedckpt.storage.journal import Attempt
+from embedckpt.storage.journal import Attempt, Footprint
 from embedckpt.storage.location import Location
 from embedckpt.storage.scratch import Scratch
 
@@ -54,7 +54,8 @@ def _restore_folder(
     last = max(files, key=lambda file: (bool(file.size), file.path.endswith(_LOOKED_FOR), file.size)).path
     with BucketSite(output, scratch, Attempt()) as site:
         refuse_replacing(form, output)
-        site.begin(last, sorted({file.path.partition("/")[0] for file in files} | ({VARIABLES} if is_model else set())))
+        names = {file.path.partition("/")[0] for file in files} | ({VARIABLES} if is_model else set())
+        site.begin(Footprint(last, tuple(sorted(names))))
         site.outlet.last = output / last
         kept = KeptFiles(snapshot, output, site.outlet)
         if is_model:

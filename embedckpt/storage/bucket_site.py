@@ -18,11 +18,11 @@ from embedckpt.common import commit_point
 from embedckpt.common.errors import ConflictError, EmbedckptError, StorageError
 from embedckpt.storage.buckets import objects
 from embedckpt.storage.buckets.multipart import Multipart
-from embedckpt.storage.concurrent import Batch, concurrently
-from embedckpt.storage.journal import Attempt, JobRecord, Journal, read_record, write_record
+from embedckpt.storage.concurrent import Calls, concurrently
+from embedckpt.storage.journal import Attempt, Footprint, JobRecord, Journal, read_record, write_record
 from embedckpt.storage.location import Location
 from embedckpt.storage.locks import HeldFile, is_held
-from embedckpt.storage.publish import written_first
+from embedckpt.storage.publish import read_current, written_first
 from embedckpt.storage.scratch import Scratch
 from embedckpt.storage.staging import STEM, is_staging, is_worth_keeping
 from embedckpt.storage.uploads import BucketOutlet, Uploads
@@ -33,7 +33,7 @@ _GUARD_SECONDS = 2
 
 
 def _home(folder: Location, subject: str) -> Location:
-    return folder / f"{STEM}{hashlib.sha256(subject.encode(errors='surrogatepass')).hexdigest()[:16]}"
+    return folder / f"{STEM}{hashlib.sha256(encoded(subject)).hexdigest()[:16]}"
 
 
 def _version(location: Location) -> str | None:
@@ -41,21 +41,35 @@ def _version(location: Location) -> str | None:
     return entry.version if entry else None
 
 
-def _is_committed(folder: Location, record: JobRecord) -> bool:
-    return record.marker is not None and _version(folder / record.marker) != record.marker_before
+def _leftovers(folder: Location, record: JobRecord, names: Collection[str]) -> set[str]:
+    """The paths that a job has written in a folder with these names. None once anybody has changed its marker."""
+    footprint = record.footprint
+    if footprint.marker is None or _version(folder / footprint.marker) != record.marker_before:
+        return set()
+    starts = tuple(name[:-1] for name in footprint.names if name.endswith("*"))
+    found = {name for name in names if name.startswith(starts)} | set(footprint.names).intersection(names)
+    for path, text in footprint.texts:
+        if path.partition("/")[0] in names and read_current(folder / path, len(data := encoded(text)) + 1) == data:
+            found.add(path)
+    if footprint.shared and footprint.shared in names:
+        inside = (folder / footprint.shared).names()
+        found |= {f"{footprint.shared}/{name}" for name in inside if name.startswith(record.token)}
+    return found
 
 
-def _owned(record: JobRecord, names: Collection[str]) -> set[str]:
-    starts = tuple(name[:-1] for name in record.owned if name.endswith("*"))
-    return {name for name in names if name.startswith(starts)} | set(record.owned).intersection(names)
+def encoded(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
 
 
 def occupants(folder: Location) -> list[str]:
     """The names in a folder, local or not, but for those that are only some run's unfinished output."""
     names = folder.names()
     record = read_record(home) if folder.is_remote and (home := _home(folder, "")).name in names else None
-    unfinished = _owned(record, names) if record and not _is_committed(folder, record) else ()
-    return [name for name in names if not is_staging(name) and name not in unfinished]
+    left = _leftovers(folder, record, names) if record else set()
+    for parent in {path.partition("/")[0] for path in left if "/" in path}:
+        if all(f"{parent}/{name}" in left for name in (folder / parent).names()):
+            left.add(parent)
+    return [name for name in names if not is_staging(name) and name not in left]
 
 
 @dataclass(slots=True)
@@ -116,26 +130,26 @@ class BucketSite:
                 )
 
     def begin(
-        self,
-        marker: str | None = None,
-        owned: Collection[str] = (),
-        obsolete: Mapping[str, str | None] | None = None,
-        inside: Location | None = None,
+        self, footprint: Footprint | None = None, inside: Location | None = None, spent: Collection[str] = ()
     ) -> None:
-        """Clear away what an earlier run left, or go on with it. See `JobRecord`; `inside` is where our files go."""
-        attempt = self._attempt
-        asking = Batch(read_record, [self.home])
-        before, (earlier,) = _version(self.folder / marker) if marker else None, asking.results()
-        record = JobRecord(self._subject, attempt.identity, attempt.resumes)
-        record = replace(record, marker=marker, marker_before=before, owned=tuple(owned), obsolete=obsolete or {})
+        """Clear away what an earlier run left, or go on with it. Files of values go `inside`.
+
+        A run whose token is `spent` has committed.
+        """
+        attempt, footprint = self._attempt, footprint or Footprint()
+        asking = Calls(read_record, [self.home])
+        before, (earlier,) = _version(self.folder / footprint.marker) if footprint.marker else None, asking.results()
+        record = JobRecord(self._subject, attempt.identity, attempt.resumes, footprint=footprint, marker_before=before)
         objection = earlier.objection(attempt) if earlier else None
-        if earlier and not objection and (earlier.owned, earlier.marker_before) != (record.owned, before):
-            objection = "the output has changed since the unfinished run"
+        if earlier and not objection:
+            is_same = (earlier.footprint, earlier.marker_before) == (footprint, before) and earlier.token not in spent
+            objection = None if is_same else "the output has changed since the unfinished run"
         goes_on = earlier is not None and attempt.resumes and objection is None
         if earlier and goes_on:
             record = replace(record, token=earlier.token)
         elif earlier:
-            self._clear(earlier, _is_committed(self.folder, earlier), Journal(self.home, earlier.token, is_new=False))
+            sent = (sent for entry in Journal(self.home, earlier.token, False).earlier(Uploads) for sent in entry.sent)
+            self._clear(earlier, {Multipart(Location.parse(each.url), each.upload) for each in sent if each.upload})
         self.journal = Journal(self.home, record.token, is_new=not goes_on)
         self.journal.objection = objection if attempt.resumes else None
         self.outlet = BucketOutlet(self._scratch, self._held.check, _Guard(self.home, record.token), self.journal)
@@ -151,7 +165,7 @@ class BucketSite:
     def put_all(self, files: Mapping[Location, bytes], inside: Location, sizes: Mapping[Location, int]) -> None:
         """Write small files, and see that the objects of these sizes are all there, whoever sent them."""
         self.check()
-        listing = Batch(_sizes, [inside])
+        listing = Calls(_sizes, [inside])
         try:
             concurrently(lambda item: objects.put(*item), files.items())
         finally:
@@ -162,8 +176,8 @@ class BucketSite:
     def commit(self, data: bytes) -> None:
         """Write the marker."""
         record = self._record
-        assert record and record.marker
-        marker = self.folder / record.marker
+        assert record and record.footprint.marker
+        marker = self.folder / record.footprint.marker
         self.commit_by(lambda: objects.put_if(marker, record.marker_before, data) is not None)
 
     def commit_last(self, overwrite: bool) -> None:
@@ -182,11 +196,10 @@ class BucketSite:
         except StorageError as error:
             error.remedy = "the last step may or may not have been taken: run this again, with --overwrite"
             raise
+        self.is_in_doubt = False
         if not self._is_committed:
-            self.is_in_doubt = bool(self._record and self._record.owned)  # those names may now be the other's
             commit_point.retreat()
             raise written_first(self._label)
-        self.is_in_doubt = False
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
@@ -195,26 +208,21 @@ class BucketSite:
             if self._record:
                 self.outlet.stop()
                 self.journal.settle()
-                is_kept = self.is_in_doubt or (not self._is_committed and is_worth_keeping(self._attempt, error))
+                is_kept = self.is_in_doubt or is_worth_keeping(self._attempt, error)
                 with suppress(OSError, EmbedckptError):  # the record stays, and the next writer tries again
-                    if not is_kept:
+                    if self._is_committed:
+                        self.home.remove()
+                    elif not is_kept:
                         self._held.check()
-                        self._clear(self._record, self._is_committed, None)
+                        self._clear(self._record, self.outlet.unfinished())
         finally:
             self._held.release()
 
-    def _clear(self, record: JobRecord, is_committed: bool, journal: Journal | None) -> None:
-        """Remove the garbage of a run, and last its record. `journal` is given if it was another process's."""
-        if journal:
-            sent = (sent for entry in journal.earlier(Uploads) for sent in entry.sent)
-            uploads = {Multipart(Location.parse(each.url), each.upload) for each in sent if each.upload}
-        else:
-            uploads = {up for up in self.outlet.unfinished() if not is_committed}
+    def _clear(self, record: JobRecord, uploads: Collection[Multipart]) -> None:
+        """Remove what a run has left, and last its record."""
         concurrently(Multipart.abort, uploads)
-        if is_committed:
-            concurrently(lambda item: objects.delete(self.folder / item[0], item[1]), record.obsolete.items())
-        elif record.owned:
-            concurrently(lambda name: (self.folder / name).remove(), _owned(record, self.folder.names()))
+        left = _leftovers(self.folder, record, self.folder.names()) if record.footprint.marker else set()
+        concurrently(lambda path: (self.folder / path).remove(), left)
         self.home.remove()
 
 

@@ -43,7 +43,7 @@ _pool = _Pool()
 os.register_at_fork(after_in_child=_pool.forget)
 
 
-class Batch(Generic[T, R]):
+class Calls(Generic[T, R]):
     """Calls under way on the pool. Whoever waits does those that no thread has taken, so nesting cannot deadlock."""
 
     def __init__(self, work: Callable[[T], R], items: Iterable[T], helpers: int = IO_THREADS) -> None:
@@ -114,4 +114,4 @@ def concurrently(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     everything = list(items)
     if len(everything) <= 1:
         return [work(item) for item in everything]
-    return Batch(work, everything, min(len(everything) - 1, IO_THREADS)).results()
+    return Calls(work, everything, min(len(everything) - 1, IO_THREADS)).results()

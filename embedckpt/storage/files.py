@@ -219,3 +219,11 @@ def write_file(location: Location, data: Bytes) -> None:
     else:
         with opened(location, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
             write_fully(fd, 0, data)
+
+
+def write_anew(location: Location, data: Bytes) -> None:
+    """`write_file`, where a run that was killed may have come as far."""
+    if not location.is_remote:
+        location.parent.make_folder()
+        location.remove()
+    write_file(location, data)

@@ -9,7 +9,6 @@ import hashlib
 import itertools
 import secrets
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -17,8 +16,8 @@ from typing import TypeVar
 from embedckpt.common.errors import EmbedckptError
 from embedckpt.common.records import encode, from_json, parse_json
 from embedckpt.common.sizes import MIB
-from embedckpt.storage.concurrent import Batch, concurrently
-from embedckpt.storage.files import write_file
+from embedckpt.storage.concurrent import Calls, concurrently
+from embedckpt.storage.files import write_anew, write_file
 from embedckpt.storage.location import Location
 from embedckpt.storage.publish import read_current
 
@@ -52,6 +51,20 @@ class Attempt:
 
 
 @dataclass(frozen=True, slots=True)
+class Footprint:
+    """The paths in the output's folder that a job writes. None was there before it, so without the commit all go."""
+
+    #: The object whose change is the commit.
+    marker: str | None = None
+    #: Files and folders. One that ends in * stands for all that begin so.
+    names: tuple[str, ...] = ()
+    #: Files that others might write too, with their text.
+    texts: tuple[tuple[str, str], ...] = ()
+    #: A folder in which the names that begin with the job's token are its own.
+    shared: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class JobRecord:
     #: What it writes. One job at a time writes a subject.
     subject: str
@@ -60,13 +73,10 @@ class JobRecord:
     since: float = field(default_factory=time.time)
     #: Its own, and that of every run that goes on from it.
     token: str = field(default_factory=lambda: secrets.token_hex(8))
-    #: In a bucket: the object whose change is the commit, and its version before.
-    marker: str | None = None
+    #: Of an output that is written in place, in a bucket.
+    footprint: Footprint = Footprint()
+    #: The version that its marker had before.
     marker_before: str | None = None
-    #: The names that are garbage without the commit. One that ends in * stands for all that begin so.
-    owned: tuple[str, ...] = ()
-    #: The objects that are garbage after it, with their versions.
-    obsolete: Mapping[str, str | None] = field(default_factory=dict)
 
     @property
     def is_spared(self) -> bool:
@@ -94,9 +104,7 @@ def read_record(folder: Location) -> JobRecord | None:
 
 
 def write_record(folder: Location, record: JobRecord) -> None:
-    if not folder.is_remote:
-        (folder / _RECORD).remove()
-    write_file(folder / _RECORD, encode(record))
+    write_anew(folder / _RECORD, encode(record))
 
 
 class Journal:
@@ -110,7 +118,7 @@ class Journal:
         self._earlier = [] if is_new else self._folder.names()
         numbers = (name.partition(".")[0] for name in self._earlier)
         self._numbers = itertools.count(1 + max((int(each) for each in numbers if each.isdecimal()), default=0))
-        self._pending: list[Batch[bytes, None]] = []
+        self._pending: list[Calls[bytes, None]] = []
 
     def earlier(self, kind: type[T]) -> list[T]:
         """The sound entries of this kind that earlier runs made, oldest first."""
@@ -133,7 +141,7 @@ class Journal:
                 write_file(location, self._seal(data) + b"\n" + data)
 
         if location.is_remote:
-            self._pending.append(Batch(write, [encode(entry)]))
+            self._pending.append(Calls(write, [encode(entry)]))
         else:
             write(encode(entry))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 
 from embedckpt.common.sizes import KIB, MIB
-from embedckpt.storage.concurrent import Batch
+from embedckpt.storage.concurrent import Calls
 from embedckpt.storage.files import Bytes, Readable
 
 #: The most that is asked for before it is needed.
@@ -27,7 +27,7 @@ class _Stretch:
             return data
 
         self.span = span
-        self.fetching = Batch(fetch, [span])
+        self.fetching = Calls(fetch, [span])
 
 
 class ReadAhead:

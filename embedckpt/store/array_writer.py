@@ -11,7 +11,7 @@ from embedckpt.common.buffers import borrow
 from embedckpt.common.checksums import CRC32C
 from embedckpt.common.dtypes import Array, as_bytes
 from embedckpt.common.errors import DamagedDataError
-from embedckpt.storage.files import InputFile, write_file
+from embedckpt.storage.files import InputFile, write_anew, write_file
 from embedckpt.storage.location import Location
 from embedckpt.storage.outlets import vanished, write_into
 from embedckpt.storage.publish import sync
@@ -102,9 +102,6 @@ class ArrayWriter:
     def finish(self) -> StoredArray:
         if len(self._digests) != sum(1 for _ in self.grid):
             raise ValueError(f"{self._folder} was not written in full")
-        metadata, location = zarr.metadata(self.grid), self._folder / zarr.METADATA
-        if not location.is_remote:
-            location.remove()  # a run that was killed may have come this far
-        write_file(location, metadata)
+        write_anew(self._folder / zarr.METADATA, metadata := zarr.metadata(self.grid))
         digests = tuple(self._digests.get(file, "") for file in range(len(self.grid)))
         return StoredArray(self._folder.name, self.grid, digest(metadata), digests)

@@ -9,7 +9,7 @@ from embedckpt.common.errors import DamagedDataError
 from embedckpt.common.records import encode, from_json, parse_json
 from embedckpt.common.sizes import MIB
 from embedckpt.storage.buckets import objects
-from embedckpt.storage.files import Bytes, InputFile, write_file
+from embedckpt.storage.files import Bytes, InputFile, write_anew
 from embedckpt.storage.location import Location
 
 T = TypeVar("T")
@@ -73,5 +73,5 @@ def parse_record(kind: type[T], location: Location, data: bytes) -> T:
 def write_record(location: Location, record: object) -> str:
     """Write a record as JSON, and return its digest."""
     data = encode(record)
-    write_file(location, data)
+    write_anew(location, data)
     return digest(data)

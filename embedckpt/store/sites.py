@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from embedckpt.common.errors import RequestError, listed
 from embedckpt.storage.bucket_site import BucketSite, occupants
-from embedckpt.storage.files import write_file
-from embedckpt.storage.journal import Attempt, Journal
+from embedckpt.storage.files import write_anew
+from embedckpt.storage.journal import Attempt, Footprint, Journal
 from embedckpt.storage.location import Location
 from embedckpt.storage.publish import move, publish, sync, sync_tree
 from embedckpt.storage.scratch import Scratch
@@ -44,7 +44,8 @@ def loading(transaction: Transaction, claim: Claim, attempt: Attempt) -> Iterato
         yield Site(transaction.new_folder)
     elif store.is_remote:
         with BucketSite(store, Scratch(), attempt, subject, label=store) as site:
-            site.begin()
+            # A run that died just after its commit has left a record too.
+            site.begin(spent={name.partition("-")[0] for name in transaction.base.references()})
             transaction.adopt(site.journal.token)
             site.check()  # from here on, the lease speaks for those folders too
             try:
@@ -109,9 +110,8 @@ def _in_folder(output: Location, overwrite: bool, attempt: Attempt) -> Iterator[
         store = staging.folder / "store"
 
         def commit(manifest: Manifest) -> Manifest:
-            for name, data in ((MANIFEST, seal(manifest)), (f"{MANIFEST}.lock", b"")):
-                (store / name).remove()  # a run that was killed may have come this far
-                write_file(store / name, data)
+            write_anew(store / MANIFEST, seal(manifest))
+            write_anew(store / f"{MANIFEST}.lock", b"")
             sync_tree(store)
             refuse_existing(output, overwrite)
             publish(store, output, overwrite=output.is_folder())
@@ -126,7 +126,7 @@ def _in_bucket(output: Location, overwrite: bool, attempt: Attempt) -> Iterator[
     require_conditions(output, output)
     with BucketSite(output, Scratch(), attempt) as site:
         refuse_existing(output, overwrite=False)
-        site.begin(MANIFEST, [DATA])
+        site.begin(Footprint(MANIFEST, shared=DATA))
 
         def commit(manifest: Manifest) -> Manifest:
             site.commit(seal(manifest))

@@ -20,7 +20,6 @@ from embedckpt.store.grid import Grid
 from embedckpt.store.manifest import Extras, Manifest, Provenance, Segment
 from embedckpt.store.once import after_load
 from embedckpt.store.segments import (
-    INDEX,
     ExtrasIndex,
     SegmentIndex,
     StoredTable,
@@ -131,11 +130,11 @@ class StoreLoad:
             StoredTable(self._base.table_ids[h.table.name], {s: arrays[h.table.name, s] for s in h.dtypes}, h.lineage)
             for h in cargo.holdings
         )
-        index_digest = _finish_anew(self._folder, SegmentIndex(tables))
+        index_digest = finish_folder(self._folder, SegmentIndex(tables))
         numbers = tuple(table.id for table in tables)
         if self._extras:
             others = tuple(StoredTensor(tensor, arrays.get((None, tensor.key))) for tensor in cargo.others)
-            extras_digest = _finish_anew(self._extras_folder, ExtrasIndex(others, cargo.origin))
+            extras_digest = finish_folder(self._extras_folder, ExtrasIndex(others, cargo.origin))
         segment = Segment(site.settle(self._folder).name, index_digest, "rows", numbers, self._source, cargo.shard)
         extras = Extras(site.settle(self._extras_folder).name, extras_digest, self._extras) if self._extras else None
 
@@ -144,12 +143,6 @@ class StoreLoad:
             return replace(loaded, extras=extras or latest.extras)
 
         return change
-
-
-def _finish_anew(folder: Location, index: SegmentIndex | ExtrasIndex) -> str:
-    if not folder.is_remote:
-        (folder / INDEX).remove()  # a run that was killed may have come this far
-    return finish_folder(folder, index)
 
 
 def _refined_table(table: Table, found: Table, is_partly_kept: bool) -> Table:

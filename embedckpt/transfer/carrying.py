@@ -9,7 +9,7 @@ from functools import partial
 from typing import Protocol, TypeAlias
 
 from embedckpt.common import interrupts
-from embedckpt.common.errors import StorageError
+from embedckpt.common.errors import DamagedDataError, StorageError
 from embedckpt.conventions import receipts
 from embedckpt.conventions.catalog import Part, Source
 from embedckpt.conventions.receipts import Destination, SourceReceipt, Written
@@ -103,7 +103,12 @@ class Carrier:
             run_on_cluster(scheduler, self, left, from_worker)
         for handed in unverified:
             receipts.take_over(self.source, handed)
-        self.source.check()
+        try:
+            self.source.check()
+        except DamagedDataError as error:
+            if done:
+                error.remedy = f"{error.remedy}; if it was mended after the earlier run read it, run this again"
+            raise
         return min(resumed + self.target.skipped(), meter.total)
 
     def _bytes_of(self, number: int) -> int:

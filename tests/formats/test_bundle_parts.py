@@ -71,6 +71,7 @@ def test_every_byte_of_an_index_is_checked():
 def test_keys_that_unpack_to_an_absurd_size_are_refused(monkeypatch):
     data = build_table([(b"k" * 1000 + bytes([last]), b"") for last in range(16)])
     monkeypatch.setattr(table, "MAX_UNPACKED_SIZE", 4 * len(data))
+    monkeypatch.setattr(table, "_MOST_GROWTH", 2)
     with pytest.raises(ValueError, match="unpacks to more than"):
         list(read_table(data))
 

@@ -12,7 +12,7 @@ from embedckpt.common.errors import ConflictError, DamagedDataError, RequestErro
 from embedckpt.formats.orbax import copies, fetching, reader
 from embedckpt.storage import kvstore
 from embedckpt.storage.buckets import failures
-from embedckpt.storage.concurrent import Batch
+from embedckpt.storage.concurrent import Calls
 from embedckpt.storage.location import Location
 from embedckpt.storage.opening import remembered_listings
 from tests.orbax_checkpoints import bits, make_tree, opened, random_values, read_all, read_tensor, zarr2, zarr3
@@ -40,7 +40,7 @@ def waits(monkeypatch):
     from embedckpt.storage.buckets import ranges
 
     alone, batches, lock = [], set(), threading.Lock()
-    real_read, real_results = ranges.read_into, Batch.results
+    real_read, real_results = ranges.read_into, Calls.results
 
     def results(batch):
         with lock:
@@ -57,7 +57,7 @@ def waits(monkeypatch):
             alone.append(location.name)
         return real_read(location, *arguments)
 
-    monkeypatch.setattr(Batch, "results", results)
+    monkeypatch.setattr(Calls, "results", results)
     monkeypatch.setattr(ranges, "read_into", read_into)
     return alone
 

@@ -171,6 +171,72 @@ def test_a_conversion_ends_exact_through_503s_and_resets(bucket, proxy, name):
     assert embedckpt.diff(f"{bucket}/{name}", "tables.npz", tables_only=True).equal
 
 
+def refusing(*texts):
+    """A rule for the proxy: these writes fail."""
+    return lambda request: Fault.FORBIDDEN if request.is_write and any(map(request.names, texts)) else None
+
+
+def test_a_load_that_died_after_its_commit_is_not_continued(bucket, proxy):
+    save_tables("tables.npz", [50])
+    embedckpt.configure(f"{bucket}/store", from_checkpoint="tables.npz")
+    proxy.set(rule=lambda r: Fault.FORBIDDEN if r.method == "DELETE" and r.names("job.json") else None)
+    embedckpt.load(f"{bucket}/store", "tables.npz", resume=True)
+    proxy.set()
+    assert embedckpt.load(f"{bucket}/store", "tables.npz", resume=True).resumed_bytes == 0
+    assert embedckpt.diff(f"{bucket}/store", "tables.npz").equal
+
+
+def test_the_data_files_of_a_lost_index_are_not_taken_for_those_of_an_earlier_run(bucket, proxy):
+    save_tables("old.npz")
+    save_tables("new.npz", seed=1)
+    embedckpt.convert("old.npz", f"{bucket}/out", to="tf")
+    places.remove(f"{bucket}/out/ckpt.index")
+    proxy.set(rule=refusing(".data-00000"))
+    with pytest.raises(embedckpt.StorageError):
+        embedckpt.convert("new.npz", f"{bucket}/out", to="tf", overwrite=True, resume=True)
+    proxy.set()
+    embedckpt.convert("new.npz", f"{bucket}/out", to="tf", overwrite=True, resume=True)
+    assert embedckpt.diff(f"{bucket}/out", "new.npz").equal
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_an_overwrite_that_failed_at_its_commit_is_completed_by_the_next(bucket, proxy, resume):
+    job = {"to": "tf", "sharding": "mod", "num_shards": 4, "overwrite": True, "resume": resume}
+    for seed, name in enumerate(["old.npz", "new.npz"]):
+        save_tables(name, seed=seed)
+        embedckpt.convert(name, "local", **job)
+    embedckpt.convert("old.npz", f"{bucket}/out", **job)
+    proxy.set(rule=refusing("ckpt.index"))
+    with pytest.raises(embedckpt.StorageError):
+        embedckpt.convert("new.npz", f"{bucket}/out", **job)
+    proxy.set()
+    assert embedckpt.diff(f"{bucket}/out", "old.npz").equal
+    embedckpt.convert("new.npz", f"{bucket}/out", **job)
+    assert_alike(f"{bucket}/out", "local")
+
+
+@pytest.mark.parametrize(("to", "name"), [("store", "data/a.csv"), ("tf", "checkpoint"), ("orbax", "metadata/a.txt")])
+def test_what_others_put_beside_an_unfinished_output_is_not_cleared_away(bucket, to, name):
+    save_tables("tables.npz")
+    with pytest.raises(KeyboardInterrupt):
+        embedckpt.convert("tables.npz", f"{bucket}/out", to=to, resume=True, resources=stopping_at(1))
+    places.write(f"{bucket}/out/{name}", b"mine")
+    with pytest.raises(embedckpt.RequestError):
+        embedckpt.convert("tables.npz", f"{bucket}/out", to=to)
+    assert places.read(f"{bucket}/out/{name}") == b"mine"
+
+
+def test_a_checkpoint_that_came_after_an_unfinished_one_of_its_name_is_left_whole(bucket):
+    save_tables("tables.npz")
+    with pytest.raises(KeyboardInterrupt):
+        embedckpt.convert("tables.npz", f"{bucket}/out", to="tf", resume=True, resources=stopping_at(1))
+    embedckpt.convert("tables.npz", "theirs", to="tf")
+    servers.upload(Path("theirs"), f"{bucket}/out")
+    with pytest.raises(KeyboardInterrupt):
+        embedckpt.convert("tables.npz", f"{bucket}/out", to="tf", overwrite=True, resources=stopping_at(1))
+    assert_alike(f"{bucket}/out", "theirs")
+
+
 def test_only_a_store_needs_conditional_writes(bucket, proxy, monkeypatch):
     monkeypatch.setattr("embedckpt.storage.buckets.objects._honouring", {})
     save_tables("tables.npz", [5])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from embedckpt.storage.location import Location
@@ -56,10 +57,18 @@ class Prefix:
 
     def parts(self) -> list[Location]:
         """The index, data files and side files that exist under this prefix, whichever run wrote them."""
-        matches = map(_PART.fullmatch, self.folder.names())
+        return self.parts_among(self.folder.names())
+
+    def parts_among(self, names: Iterable[str]) -> list[Location]:
+        matches = map(_PART.fullmatch, names)
         return [self.folder / match[0] for match in matches if match and match["prefix"] == self.name]
 
     def parts_of(self, shards: int, digest: str) -> list[Location]:
         """Those of `parts` that belong to the index with this number of data files and this digest."""
         own = (self.index, self.side_file(digest))
-        return [part for part in self.parts() if part in own or part.path.endswith(f"-of-{shards:05d}")]
+        return [part for part in self.parts() if part in own or self.is_data(part, shards)]
+
+    @staticmethod
+    def is_data(part: Location, shards: int) -> bool:
+        """Whether a part is one of so many data files."""
+        return part.path.endswith(f"-of-{shards:05d}")

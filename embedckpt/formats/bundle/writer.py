@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
 from embedckpt.common.checksums import CRC32C
 from embedckpt.common.dtypes import Array
-from embedckpt.common.errors import DamagedDataError, RequestError, listed
+from embedckpt.common.errors import DamagedDataError, RequestError, StorageError, listed
 from embedckpt.common.sizes import format_size
 from embedckpt.formats.base import MAX_HEADER_SIZE, Contents
 from embedckpt.formats.bundle import installing
@@ -27,6 +28,7 @@ from embedckpt.storage import publish
 from embedckpt.storage.bucket_site import BucketSite, occupants
 from embedckpt.storage.buckets import objects
 from embedckpt.storage.files import InputFile, write_file
+from embedckpt.storage.journal import Footprint
 from embedckpt.storage.kvstore import Held
 from embedckpt.storage.location import Location
 from embedckpt.storage.outlets import FolderOutlet, Outlet, PlannedFile
@@ -151,7 +153,7 @@ class _Bundle:
                     found=format_size(len(data)),
                     remedy="write fewer tensors, or fewer shards",
                 )
-        return files | {prefix.data(n, shards): b"" for n in range(shards) if n == len(sizes) or not sizes[n]}
+        return files | {prefix.data(n, shards): b"" for n in range(shards) if n >= len(sizes) or not sizes[n]}
 
 
 def _shards_beside(old: Prefix, arranged: Arrangement) -> int:
@@ -200,20 +202,20 @@ class _FolderWriter(_Bundle):
 
 
 class _BucketWriter(_Bundle):
-    """The steps are those of `installing`, and the data files are written in place."""
+    """The steps are those of `installing`, and the data files are written in place, under names that are not taken."""
 
     def __init__(
         self, site: BucketSite, target: Prefix, overwrite: bool, arranged: Arrangement, annotation: str | None
     ) -> None:
         names = _refuse_occupied(target, overwrite)
-        is_replacing = target.index.name in names
-        shards = _shards_beside(target, arranged) if is_replacing else len(arranged.sizes)
+        self._old = target.parts_among(names)
+        counts = (n for n in itertools.count(len(arranged.sizes)) if not any(target.is_data(p, n) for p in self._old))
+        shards = next(counts)
+        own = [target.data(number, shards).name for number in range(shards)]
+        own += [] if self._old else [f"{target.name}.embedckpt-*"]
         self._is_first = not any(name == STATE_NAME or name.endswith(".index") for name in names)
-        owned = [target.data(number, shards).name for number in range(shards)]
-        old = {part.name for part in target.parts()} - {*owned, target.index.name} if is_replacing else set()
-        obsolete = {e.name: e.version for e in objects.entries(target.folder) if e.name in old} if old else {}
-        owned += [STATE_NAME] * self._is_first + [f"{target.name}.embedckpt-*"] * (not is_replacing)
-        site.begin(target.index.name, owned, obsolete, target.folder)
+        texts = [(STATE_NAME, state_with(None, target.name).decode())] if self._is_first else []
+        site.begin(Footprint(target.index.name, tuple(own), tuple(texts)), target.folder)
         super().__init__(site.outlet, target, shards, arranged, annotation)
         self.journal = site.journal
         self._site = site
@@ -222,10 +224,17 @@ class _BucketWriter(_Bundle):
         site, prefix, sizes = self._site, self._prefix, self._arranged.sizes
         site.outlet.flush()
         files = self._last_files(self._tensors(), self._shards, site.folder)
+        unused = [part for part in self._old if part not in files]
         index = files.pop(prefix.index)
         if self._is_first:
             files[site.folder / STATE_NAME] = state_with(None, prefix.name)
         site.put_all(files, site.folder, {prefix.data(n, self._shards): size for n, size in enumerate(sizes) if size})
         site.commit(index)
-        if not self._is_first:
-            write_file(site.folder / STATE_NAME, state_with(site.folder, prefix.name))
+        try:
+            if not self._is_first:
+                write_file(site.folder / STATE_NAME, state_with(site.folder, prefix.name))
+        except StorageError as error:
+            error.remedy = f"{prefix.name} is complete, but not named as the latest: run this again, with --overwrite"
+            raise
+        with suppress(StorageError):  # the next output of this name removes them
+            objects.delete_all(unused)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from embedckpt.common.checksums import CRC32C
 from embedckpt.common.dtypes import Array
-from embedckpt.common.errors import ConflictError, RequestError
+from embedckpt.common.errors import ConflictError, RequestError, StorageError
 from embedckpt.formats.base import Contents
 from embedckpt.formats.extent_writer import ExtentWriter
 from embedckpt.formats.orbax import folders, names, zarr
@@ -16,10 +16,11 @@ from embedckpt.formats.orbax.arrangement import Arrangement, arrange
 from embedckpt.formats.orbax.new_files import NewFiles, packing
 from embedckpt.formats.orbax.new_metadata import metadata_files
 from embedckpt.formats.output import PLAINLY, Manner, OutputWriter, Packed
-from embedckpt.storage.bucket_site import BucketSite, occupants
+from embedckpt.storage.bucket_site import BucketSite, encoded, occupants
 from embedckpt.storage.buckets import objects
 from embedckpt.storage.concurrent import concurrently
-from embedckpt.storage.files import write_file
+from embedckpt.storage.files import write_anew, write_file
+from embedckpt.storage.journal import Footprint
 from embedckpt.storage.kvstore import move_into_ocdbt
 from embedckpt.storage.location import Location
 from embedckpt.storage.outlets import FolderOutlet
@@ -66,10 +67,6 @@ def _refuse_occupied(output: Location, step_name: str, overwrite: bool) -> list[
     return found
 
 
-def _encoded(text: str) -> bytes:
-    return text.encode(errors="surrogatepass")
-
-
 class _Step:
     """`texts` are its metadata files, by their paths within it."""
 
@@ -91,7 +88,7 @@ class _Step:
 
     def _metadata(self) -> dict[Location, bytes]:
         files = self._files
-        found = {files.folder / path: _encoded(text) for path, text in self._texts.items()}
+        found = {files.folder / path: encoded(text) for path, text in self._texts.items()}
         found |= {files.folder / tensor.key: b"" for tensor in files.step.files if not tensor.size}
         for key, array in files.arrays.items():
             found[files.place(key, zarr.METADATA_KEY[3])] = json.dumps(zarr.describe(array)).encode()
@@ -116,11 +113,9 @@ class _FolderWriter(_Step):
         self._written()
         step, files = self._files.step, self._metadata()
         if step.attributes.root_metadata is not None:
-            files[self._root / names.ROOT_METADATA] = _encoded(step.attributes.root_metadata)
+            files[self._root / names.ROOT_METADATA] = encoded(step.attributes.root_metadata)
         for location, data in files.items():
-            location.parent.make_folder()
-            location.remove()  # a run that was killed may have come this far
-            write_file(location, data)
+            write_anew(location, data)
         self._make_databases()
         sync_tree(self._root)
         if not self._output.exists():
@@ -148,10 +143,10 @@ class _BucketWriter(_Step):
         if self._is_replacing:
             site.begin(inside=(folder := site.home / "step"))
         else:
-            has_root = self._is_first and step.attributes.root_metadata is not None
-            owned = [step.step_name, *[names.ROOT_METADATA.partition("/")[0]] * has_root]
-            sign = f"{step.step_name}/{self._sign.name}"
-            site.begin(f"{step.step_name}/{names.COMMIT_MARKER}", owned, {sign: None}, folder := self._target)
+            root = step.attributes.root_metadata if self._is_first else None
+            beside = () if root is None else ((names.ROOT_METADATA, root),)
+            marker, folder = f"{step.step_name}/{names.COMMIT_MARKER}", self._target
+            site.begin(Footprint(marker, (step.step_name,), beside), folder)
             write_file(self._sign, b"")
         super().__init__(NewFiles(step, site.outlet, folder, site.home / "loose"), texts)
         self.journal = site.journal
@@ -161,13 +156,15 @@ class _BucketWriter(_Step):
         site.outlet.flush()
         marker = files.pop(folder / names.COMMIT_MARKER)
         if self._is_first and (root_metadata := self._files.step.attributes.root_metadata) is not None:
-            files[site.folder / names.ROOT_METADATA] = _encoded(root_metadata)
+            files[site.folder / names.ROOT_METADATA] = encoded(root_metadata)
         site.put_all(files, folder, {file: size for file, size in self._written().items() if folder.contains(file)})
         self._make_databases()
         if self._is_replacing:
             site.commit_by(lambda: self._replace(marker))
         else:
             site.commit(marker)
+        with suppress(StorageError):  # it means nothing beside the marker
+            objects.delete(self._sign)
 
     def _replace(self, marker: bytes) -> bool:
         staged, target = self._files.folder, self._target
@@ -177,5 +174,4 @@ class _BucketWriter(_Step):
         concurrently(lambda entry: objects.copy(staged / entry.name, target / entry.name), objects.entries(staged))
         self._site.check()
         write_file(target / names.COMMIT_MARKER, marker)
-        objects.delete(self._sign)
         return True

@@ -103,3 +103,14 @@ def test_chunks_that_are_pinned_late_give_the_same_checkpoint(tmp_path, monkeypa
         (tmp_path / "d").rename(tmp_path / "c")
         with pytest.raises(ConflictError):
             reader.read("c", 0, np.empty(2))
+
+
+def test_a_job_that_reads_pins_every_chunk_first(tmp_path, monkeypatch):
+    """Or else one that goes missing midway would pass for a chunk of zeros."""
+    make_tree(tmp_path, {"a": np.ones((6, 2))}, zarr2([2, 2]), store_all=False)
+    monkeypatch.setattr(chunk_files, "MOST_PINNED_AT_ONCE", 0)
+    with opened(tmp_path) as reader:
+        CheckpointSource(reader, Hints())
+        (tmp_path / "a/1.0").unlink()
+        with pytest.raises(ConflictError):
+            reader.read("a", 0, np.empty(12))

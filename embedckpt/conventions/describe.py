@@ -23,6 +23,8 @@ from embedckpt.layout.layout import Layout
 
 def describe(reader: Reader, hints: Hints) -> tuple[Blueprint, Catalog]:
     try:
+        if not hints.is_planning:
+            _ = reader.fingerprint  # taking it pins every file, which opening a vast checkpoint puts off
         return _describe(reader, hints)
     except EmbedckptError as error:
         error.file = error.file or str(reader.location)

@@ -55,11 +55,11 @@ class Location:
         if not _BUCKET.fullmatch(self.bucket):
             remedy = f"write it as {self.scheme}://BUCKET/PATH"
             raise RequestError(f"{quoted(self.bucket)} is not the name of a bucket", file=self, remedy=remedy)
-        has_dots = not {".", ".."}.isdisjoint(self.key.split("/"))
-        if has_dots or _UNUSABLE.search(self.key) or len(self.key.encode()) > _LONGEST_KEY:
+        has_odd_parts = "//" in self.path[5:] or not {".", ".."}.isdisjoint(self.key.split("/"))
+        if has_odd_parts or _UNUSABLE.search(self.key) or len(self.key.encode()) > _LONGEST_KEY:
             raise RequestError(
                 f"{quoted(self.path)} is not a path in a bucket",
-                expected=f'at most {_LONGEST_KEY:,} bytes of UTF-8, with no control characters and no "." or ".."',
+                expected=f'at most {_LONGEST_KEY:,} bytes of UTF-8, with no control characters, "//", "." or ".."',
             )
         return self
 

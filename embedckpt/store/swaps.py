@@ -92,7 +92,10 @@ def swap(manifest: Location, expected: bytes, revision: object, check_lease: Cal
     if not has_happened and not was_reached:
         commit_point.retreat()
     if not has_happened and failure:
-        raise failure
+        # A server that limits the writes to one name fails the losers of a race, rather than refuse them.
+        latest = briefly(lambda: _current(manifest))
+        if latest is None or latest.commit == ours.earlier[0]:
+            raise failure
     return has_happened
 
 

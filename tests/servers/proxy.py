@@ -31,6 +31,8 @@ _HOP_HEADERS = ("connection", "keep-alive", "transfer-encoding", "expect", "cont
 class Fault(enum.Enum):
     UNAVAILABLE = "503, and the server never sees the request"
     FORBIDDEN = "403, and the server never sees the request"
+    EXPIRED = "400 ExpiredToken, with the token in it, and the server never sees the request"
+    UNSUPPORTED = "501, and the server never sees the request"
     RESET_BEFORE = "reset, and the server never sees the request"
     RESET_MIDWAY = "reset halfway through the body of a write, which the server never sees, or of the answer to a read"
     RESET_AFTER = "reset in place of the answer, after the server has done what was asked"
@@ -176,6 +178,10 @@ class _Handler(BaseHTTPRequestHandler):
             answer = self._error(503, "SlowDown")
         elif request.fault is Fault.FORBIDDEN:
             answer = self._error(403, "AccessDenied")
+        elif request.fault is Fault.EXPIRED:
+            answer = self._error(400, "ExpiredToken", f"<Token-0>{headers.get('x-amz-security-token')}</Token-0>")
+        elif request.fault is Fault.UNSUPPORTED:
+            answer = self._error(501, "NotImplemented")
         else:
             answer = self._forward(request, body, behaviour.strip_conditions and request.is_write)
         request.status = answer[0]
@@ -210,11 +216,9 @@ class _Handler(BaseHTTPRequestHandler):
             response = connection.getresponse()
             return response.status, response.getheaders(), response.read()
 
-    def _error(self, status, code):
-        body = (
-            b"" if self.command == "HEAD" else f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
-        )
-        return status, [("Content-Type", "application/xml")], body
+    def _error(self, status, code, more=""):
+        body = f"<Error><Code>{code}</Code><Message>{code}</Message>{more}</Error>"
+        return status, [("Content-Type", "application/xml")], b"" if self.command == "HEAD" else body.encode()
 
     def _answer(self, request, status, headers, body):
         if request.fault is Fault.RESET_AFTER or (request.fault is Fault.RESET_MIDWAY and not body):

@@ -58,7 +58,17 @@ def test_urls():
 
 
 @pytest.mark.parametrize(
-    "url", ["s3://", "gs:///a", "s3://a b/c", "s3://abc/../d", "s3://abc/\n", "s3://abc/" + "k" * 1025]
+    "url",
+    [
+        "s3://",
+        "gs:///a",
+        "s3://a b/c",
+        "s3://abc/../d",
+        "s3://abc//d",
+        "s3://abc/d//e",
+        "s3://abc/\n",
+        "s3://abc/" + "k" * 1025,
+    ],
 )
 def test_what_is_no_url_is_refused(url):
     with pytest.raises(RequestError):
@@ -228,3 +238,52 @@ def test_a_dead_endpoint_is_a_failure_of_the_system(scheme, monkeypatch):
         for use in (Location.exists, Location.names, objects.get, lambda place: objects.put(place, b"")):
             with pytest.raises(StorageError, match="gave up at attempt 2"):
                 use(Location.parse(f"{scheme}://models/a"))
+
+
+@pytest.mark.parametrize("act", [objects.get, lambda place: objects.put(place, b"1"), Location.names])
+def test_credentials_that_expire_are_refused_access_and_never_shown(root, proxy, monkeypatch, act):
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "hunter2")
+    proxy.set(rule=lambda request: Fault.EXPIRED)
+    with pytest.raises(StorageError) as caught:
+        act(root / "file")
+    assert "hunter2" not in str(caught.value)
+    assert root.scheme == "gs" or "access to the bucket was refused" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("AWS_SESSION_TOKEN", "hunter2\n"), ("AWS_ENDPOINT_URL", "http://me:hunter2@127.0.0.1:1")]
+)
+def test_unusable_settings_are_not_shown(monkeypatch, name, value):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    monkeypatch.setenv(name, value)
+    with pytest.raises(StorageError) as caught:
+        Location.parse("s3://abc/d").names()
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_server_that_rejects_conditions_lacks_them_and_still_deletes(root, proxy, monkeypatch):
+    monkeypatch.setattr(objects, "_honouring", {})
+    objects.put(root / "file", b"1")
+    proxy.set(rule=lambda request: Fault.UNSUPPORTED if request.is_write and request.is_conditional else None)
+    assert not objects.honours_conditions(root)
+    assert objects.delete(root / "file", objects.stat(root / "file").version)
+    assert not root.names()
+
+
+def test_requests_are_signed_for_the_region_and_the_profile_that_are_named(root, proxy, monkeypatch, tmp_path):
+    if root.scheme != "s3":
+        pytest.skip("these are settings of S3")
+    profiles = (f"[{name}]\naws_access_key_id={name}key\naws_secret_access_key=x\n" for name in ("default", "work"))
+    (tmp_path / "credentials").write_text("".join(profiles))
+    for name in ("AWS_DEFAULT_REGION", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    monkeypatch.setenv("AWS_DEFAULT_PROFILE", "work")
+    monkeypatch.setenv("AWS_REGION", "eu-west-7")
+    proxy.set(rule=lambda request: Fault.FORBIDDEN)
+    for act in (objects.get, Location.names):
+        with pytest.raises(StorageError):
+            act(root / "file")
+    signers = [request.headers["authorization"].partition("Credential=")[2].split("/") for request in proxy.log]
+    assert len(signers) >= 2
+    assert {(parts[0], parts[2]) for parts in signers} == {("workkey", "eu-west-7")}

@@ -236,3 +236,23 @@ def test_adopted_folders_are_spared_for_as_long_as_the_lease(store):
         another_commit(store)
         assert servers.keys(folder) == ["index.json"]
     store.assert_tidy()
+
+
+def test_a_loser_of_a_race_that_the_server_fails_rather_than_refuses_goes_on(store, proxy, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
+    stale = []
+
+    def condition(request):
+        return request.headers.get("if-match") or request.path.partition("ifGenerationMatch=")[2]
+
+    def rule(request):
+        if is_swap(request) and not stale:
+            stale.append(condition(request))
+            stale.append(None)
+            embedckpt.accumulator_set_step(store.path, 0, table_name="t")
+            stale.pop()
+        return Fault.UNAVAILABLE if is_swap(request) and stale == [condition(request)] else None
+
+    proxy.set(rule=rule)
+    apply(store)
+    assert embedckpt.accumulator_status(store.path).tables[0].count == 1

@@ -38,6 +38,8 @@ def _other_endpoint() -> str | None:
 @functools.lru_cache(maxsize=4)
 def _client(settings: object) -> tuple[Any, bool]:
     """A client, and whether it has credentials. `settings` tells environments apart."""
+    # Its tracing asks for the bucket's own metadata, which takes one more permission.
+    os.environ.setdefault("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
     credentials: Any = None
     if not os.environ.get("STORAGE_EMULATOR_HOST") and not os.environ.get("GOOGLE_AUTH_TOKEN_FOR_TESTING"):
         try:

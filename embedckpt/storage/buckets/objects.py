@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from embedckpt.common.errors import ConflictError, EmbedckptError, RequestError
 from embedckpt.storage.buckets import values
+from embedckpt.storage.buckets.failures import UnsupportedError
 from embedckpt.storage.buckets.service import Entry as Entry
 from embedckpt.storage.buckets.service import Page, Service, ask, new_mark, service_of, temporary_name
 from embedckpt.storage.concurrent import concurrently
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 PAGE_SIZE = 1000
 FOLDER_SUFFIX = "_$folder$"
+
+_MOST_READS = 20
 
 _existing: set[Service] = set()
 _honouring: dict[Service, bool] = {}
@@ -65,7 +68,10 @@ def stat(location: Location) -> Entry | None:
 def get(location: Location) -> tuple[bytes, str] | None:
     """The contents of an object and their version."""
     before = None
-    while location.key and (found := values.read(location)):
+    for _ in range(_MOST_READS):
+        if not (found := location.key and values.read(location)):
+            _require_bucket(location)
+            return None
         data, version = found
         if version is not None:
             return data, version
@@ -73,8 +79,7 @@ def get(location: Location) -> tuple[bytes, str] | None:
         if (after := stat(location)) and after == before:
             return data, after.version
         before = after
-    _require_bucket(location)
-    return None
+    raise ConflictError("the object kept changing while it was being read", file=location, remedy="run this again")
 
 
 def put(location: Location, data: Bytes) -> None:
@@ -118,7 +123,10 @@ def delete(location: Location, version: str | None = None) -> bool:
     # Some servers that honour conditions on writes ignore them here.
     if (entry := stat(location)) is None or entry.version != version:
         return False
-    return ask(location, call, (404, 412)) or stat(location) is None
+    try:
+        return ask(location, call, (404, 412)) or stat(location) is None
+    except UnsupportedError:
+        return delete(location)
 
 
 def delete_all(locations: Iterable[Location]) -> None:
@@ -149,6 +157,8 @@ def honours_conditions(folder: Location) -> bool:
             # No object has this version, which is well formed as a generation and as an ETag.
             wrong = "1" * (32 if folder.scheme == "s3" else 15)
             accepted = concurrently(lambda version: values.write_if(probe, version, b"second"), (None, wrong))
+        except UnsupportedError:
+            accepted = []
         finally:
             with suppress(EmbedckptError):
                 delete(probe)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,14 @@ from botocore.config import Config
 
 from embedckpt.common.errors import StorageError
 from embedckpt.common.sizes import MIB
-from embedckpt.storage.buckets.failures import CONNECT_SECONDS, SLOW_SECONDS, STALL_SECONDS, Fault, upload_gone
+from embedckpt.storage.buckets.failures import (
+    CONNECT_SECONDS,
+    SLOW_SECONDS,
+    STALL_SECONDS,
+    Fault,
+    upload_gone,
+    without_secrets,
+)
 from embedckpt.storage.buckets.service import CONNECTIONS, UPLOAD_MARK, Entry, Page, ask, new_mark
 from embedckpt.storage.location import Location
 
@@ -34,7 +42,7 @@ _making_clients = threading.Lock()  # a boto3 session is not safe for threads; i
 
 @functools.lru_cache(maxsize=4)
 def _session(settings: object) -> Any:
-    return boto3.Session()
+    return boto3.Session(region_name=os.environ.get("AWS_REGION") or None)  # by itself it reads only AWS_DEFAULT_REGION
 
 
 @functools.lru_cache(maxsize=8)
@@ -66,12 +74,13 @@ class S3:
         except (exceptions.BotoCoreError, exceptions.ClientError, ValueError) as error:
             remedy = f"check AWS_ENDPOINT_URL, and {_CREDENTIALS}"
             raise StorageError(
-                "the S3 settings are unusable", file=location, found=str(error), remedy=remedy
-            ) from error
+                "the S3 settings are unusable", file=location, found=without_secrets(str(error)), remedy=remedy
+            ) from None
         credentials = _session(settings).get_credentials()
-        self._credentials = (
-            "anonymous" if not credentials else {"env": "environment"}.get(credentials.method, "default")
-        )
+        self._credentials = {"type": "environment" if credentials else "anonymous"}
+        if credentials and credentials.method != "env":
+            profile = os.environ.get("AWS_DEFAULT_PROFILE") or os.environ.get("AWS_PROFILE")
+            self._credentials = {"type": "default"} | ({"profile": profile} if profile else {})
         self.access_remedy = (
             f"check the bucket's permissions and the credentials: {_CREDENTIALS}"
             if credentials
@@ -85,14 +94,15 @@ class S3:
             text = f"{details.get('Code')}: {details.get('Message')} (HTTP {status})"
             return Fault(text[:300], status, details.get("Code") in _PASSING_CODES)
         if isinstance(error, (exceptions.BotoCoreError, *_NETWORK_ERRORS)):
-            return Fault(str(error)[:300], passing=isinstance(error, _NETWORK_ERRORS))
+            is_passing = isinstance(error, _NETWORK_ERRORS) and "Invalid header value" not in str(error)
+            return Fault(without_secrets(str(error))[:300], passing=is_passing)
         return None
 
     def spec(self) -> dict[str, Any]:
         spec: dict[str, Any] = {
             "driver": "s3",
             "bucket": self._bucket,
-            "aws_credentials": {"type": self._credentials},
+            "aws_credentials": self._credentials,
             # Otherwise, for any server but Amazon's, tensorstore looks first and then writes regardless.
             "use_conditional_write": True,
         }

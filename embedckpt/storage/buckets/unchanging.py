@@ -25,6 +25,7 @@ def read_into(location: Location, size: int, offset: int, out: memoryview) -> in
                     return actual
                 raise
             if found is None:
+                next(objects.pages(location, location.key, size=1))  # raises if it is the whole bucket that is gone
                 return None
             if len(found[0]) != len(piece):
                 return first + len(found[0])

@@ -34,6 +34,8 @@ def _tensorstore() -> Any:
         ("LOW_SPEED_LIMIT_BYTES", 1),
     ):
         os.environ.setdefault(f"TENSORSTORE_CURL_{name}", str(value))
+    if bundle := os.environ.get("AWS_CA_BUNDLE"):
+        os.environ.setdefault("TENSORSTORE_CA_BUNDLE", bundle)
     import tensorstore
 
     return tensorstore

@@ -151,6 +151,9 @@ class Carrier:
             return self._receipt(number, durably=True)
         finally:
             self.target.stop()
+            # Batches share no chunks, and scratch space that is freed soon never reaches the disk.
+            for reader in receipts.readers_of(self.source):
+                getattr(reader, "forget", lambda: None)()
             if self.passes:
                 self.passes.release()
 

@@ -74,6 +74,13 @@ class DecodedArrays:
                     self._look_ahead()
             self._close_dropped()
 
+    def forget(self) -> None:
+        """Free the space of the arrays that have been read from. Call while nothing reads."""
+        with self._changed:
+            while self._in_use:
+                self._drop(self._in_use.popitem()[1])
+        self._close_dropped()
+
     def close(self) -> None:
         """Stop within a moment. Reads that other threads have under way fail."""
         self._closing.set()

@@ -103,6 +103,10 @@ class OrbaxReader:
         self._finder.expect([array for array in arrays if array.tensor.nbytes > _SMALL])
         self._decoded.expect([array for array in arrays if array.tensor.key in self._large])
 
+    def forget(self) -> None:
+        """Say that the chunks that have been decoded will not be needed again."""
+        self._decoded.forget()
+
     def decoded_rows(self, key: str) -> int:
         """How many rows one compressed chunk has, which are decoded together. 0 if the tensor is read in place."""
         array = self._arrays.get(key)

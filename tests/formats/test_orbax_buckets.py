@@ -70,6 +70,11 @@ def fetched_bytes(proxy):
     return sum(request.bytes_down for request in proxy.log if "range" in request.headers)
 
 
+def asked(proxy):
+    """Without the looks at one key, by which SeaweedFS's emptied folders are told from others."""
+    return [request for request in proxy.log if not request.names("max-keys=1&")]
+
+
 def assert_same(url, path):
     with remembered_listings(Location(url)):
         contents, values = read_all(url)
@@ -92,7 +97,7 @@ def test_a_tree_of_very_many_chunks_is_listed_only_as_far_as_it_is_read(bucket, 
     monkeypatch.setattr("embedckpt.formats.orbax.chunk_files.MOST_PINNED_AT_ONCE", 0)
     proxy.set()
     with opened(url) as skimmed:
-        assert not [request for request in proxy.log if request.names("prefix=") and request.names("/tree/a/")]
+        assert not [r for r in asked(proxy) if r.names("prefix=") and r.names("/tree/a/")]
         assert skimmed.fingerprint == fingerprint
     assert bits(read_all(url)[1]) == bits(read_all(tmp_path / "tree")[1])
 
@@ -160,7 +165,7 @@ def test_takes_the_latest_step_that_is_marked_as_complete(bucket, proxy, tmp_pat
     with opened(bucket) as source:
         assert source.contents.step == 2
         assert source.warnings == tuple(f'skipped the unfinished step "{step}"' for step in (3, 4, 5))
-    assert not [r for r in proxy.log if r.names(f"{Location(bucket).key}/1/")]
+    assert not [r for r in asked(proxy) if r.names(f"{Location(bucket).key}/1/")]
     for path, step in [(bucket, 4), (f"{bucket}/5", None)]:
         with pytest.raises(RequestError):
             read_all(path, step)

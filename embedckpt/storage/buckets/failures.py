@@ -101,7 +101,8 @@ def _tensorstore_fault(error: Exception) -> Fault | None:
     text = re.sub(r"All \d+ retry attempts failed: ", "", message.split(" [")[0])[:300]
     if (named := _SERVER_CODE.search(message)) and named[1] not in text:
         text = f"{text}: {named[1]}"
-    return Fault(f"{text} (HTTP {status})" if answered else text, status, code in _PASSING_CODES or is_cut_off)
+    is_passing = is_cut_off or (code in _PASSING_CODES and status != 501)
+    return Fault(f"{text} (HTTP {status})" if answered else text, status, is_passing)
 
 
 def _refusal(location: Location, fault: Fault, access_remedy: str) -> EmbedckptError:

@@ -29,6 +29,11 @@ _SLOWEST_USUAL_DECAY = 0.999
 _PRECISION = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
+def _greatest(values: Array, nans: NDArray[np.bool_]) -> float:
+    """Not `np.fmax`, which a signalling NaN defeats."""
+    return float(values.max(where=~nans, initial=-np.inf))
+
+
 class _Check:
     def __init__(self) -> None:
         #: The rows that have each flaw, by slot.
@@ -53,8 +58,8 @@ class _Check:
         """Mark NaN, infinity and huge values. Returns the least and the greatest value that is not NaN."""
         low, high = float(values.min()), float(values.max())
         if math.isnan(low):
-            self._mark(slot, "nan", ids, np.isnan(values))
-            low, high = float(np.fmin.reduce(values, axis=None)), float(np.fmax.reduce(values, axis=None))
+            self._mark(slot, "nan", ids, nans := np.isnan(values))
+            low, high = -_greatest(-values, nans), _greatest(values, nans)
         if (size := max(-low, high)) >= HUGE:
             infinite = np.isinf(values) if math.isinf(size) else np.zeros(values.shape, bool)
             self._mark(slot, "infinity", ids, infinite)
@@ -156,7 +161,7 @@ class TableCheck(_Check):
     def _survey_ftrl(self, ids: range, slots: Mapping[str, Array], least: float) -> None:
         blank = _blank_rows(slots["linears"])
         rows = blank & ~_blank_rows(slots[PARAMETERS]) if blank.any() else blank
-        greatest = float(np.fmax.reduce(slots["accumulators"][rows], axis=None, initial=-np.inf))
+        greatest = _greatest(sums := slots["accumulators"][rows], np.isnan(sums))
         self.unbacked.add(ids_where(ids, rows))
         self._note_ftrl(not blank.all(), least, greatest)
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from embedckpt.common.dtypes import Array
 from embedckpt.common.sizes import MIB
-from embedckpt.conventions.catalog import Holding, Part, Source
+from embedckpt.conventions.catalog import Holding, Part, Source, interleaving
 from embedckpt.operations.options import Resources, budget_of
 from embedckpt.store.grid import FILE_SIZE
 from embedckpt.store.source import StoreSource
@@ -35,9 +36,13 @@ class Visit:
 
 
 def run_visits(
-    visits: Iterable[Visit], resources: Resources, checksums: Callable[[Source], Gatherer] = Checksums
+    visits: Iterable[Visit],
+    resources: Resources,
+    checksums: Callable[[Source], Gatherer] = Checksums,
+    *,
+    consecutive: bool = False,
 ) -> int:
-    """Plan and run the visits. Returns the bytes of their first parts."""
+    """Plan and run the visits. Returns the bytes of their first parts. Unless `consecutive`, windows may skip ids."""
     by_part = {visit.reads[0][1]: visit for visit in visits}
     budget = budget_of(resources)
     # One window more is needed while rows are gathered from a store's segments.
@@ -45,13 +50,21 @@ def run_visits(
     budget = replace(budget, window=min(budget.window, (budget.spare // budget.threads - _BESIDE_WINDOWS) // windows))
     leading = _by_source(visit.reads[0] for visit in by_part.values())
     plans = [make_plan(source, parts, budget) for source, parts in leading.items()]
-    plan = Plan(tuple(move for each in plans for move in each.moves), min((each.threads for each in plans), default=1))
+    moves = (m if consecutive else replace(m, stride=_stride(by_part[m.part])) for each in plans for m in each.moves)
+    plan = Plan(tuple(moves), min((each.threads for each in plans), default=1))
     reads = _by_source(read for move in plan.moves for read in by_part[move.part].reads)
     for source, parts in reads.items():
         source.schedule(parts if resources.scheduler is None else [])  # nothing is to be decoded here for workers
     steps = {part: visit.step() for part, visit in by_part.items()}
     sweep(plan, steps, resources.scheduler, resources.progress, [checksums(source) for source in reads])
     return plan.nbytes
+
+
+def _stride(visit: Visit) -> int:
+    """In a bucket, consecutive ids would take a request for each shard. Ids this far apart lie together everywhere."""
+    if not any(source.catalog.location.is_remote for source, _ in visit.reads):
+        return 1
+    return math.gcd(*(interleaving(source, part) for source, part in visit.reads))
 
 
 def _by_source(reads: Iterable[tuple[Source, Part]]) -> dict[Source, list[Part]]:

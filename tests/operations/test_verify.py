@@ -63,6 +63,16 @@ def test_each_kind_of_bad_value(cli, slots, slot, value, kind, to):
     assert "2 rows, ids 3, 31" in cli("verify", path, code=1).out
 
 
+def test_a_signalling_nan_hides_no_other_flaw(cli):
+    weights = np.ones((5, 4), np.float32)
+    weights[0, 3], weights.view(np.uint32)[4, 3] = 1e37, 0x7F800001
+    np.savez("t.npz", **{"t/parameters": weights})
+    assert {(each.kind, each.first_ids) for each in embedckpt.verify("t.npz").findings} == {
+        ("nan", (4,)),
+        ("huge", (0,)),
+    }
+
+
 def test_nan_hides_no_other_flaw(cli):
     arrays = table("accumulators")
     arrays["accumulators"][:4, 0] = np.nan, -1, np.inf, 3e38

@@ -22,7 +22,7 @@ def table_stats(source: Source, numbers: Sequence[int], resources: Resources) ->
         for section in _sections(source, number):
             survey = surveys.setdefault(number, TableSurvey(section.holding.table, _row_map(source, number)))
             visits.append(section.visit(survey.add))
-    run_visits(visits, resources)
+    run_visits(visits, resources, consecutive=True)
     source.check()
     return {number: survey.result() for number, survey in surveys.items()}
 

@@ -32,7 +32,7 @@ FOLDER = Path(os.environ["CLUSTER_FOLDER"])
 
 class Watch(WorkerPlugin):
     def transition(self, key, start, finish, **details):
-        if start == "executing" and finish == "memory" and str(key).startswith("embedckpt-"):
+        if start in ("executing", "long-running") and finish == "memory" and str(key).startswith("embedckpt-"):
             with open(FOLDER / "finished", "a") as log:
                 log.write(f"{os.getpid()}\\n")
             for trap in FOLDER.glob("trap-*"):

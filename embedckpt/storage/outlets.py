@@ -15,7 +15,7 @@ from embedckpt.common.sizes import KIB, MIB
 from embedckpt.storage._syscalls import start_writeback
 from embedckpt.storage.files import Bytes, opened, read_fully, write_fully
 from embedckpt.storage.location import Location
-from embedckpt.storage.publish import sync
+from embedckpt.storage.settling import settle
 
 # Smaller writes are left for the kernel to gather.
 _WRITEBACK_SIZE = 128 * KIB
@@ -84,8 +84,7 @@ class FolderOutlet:
             return False
 
     def flush(self, files: Iterable[Location]) -> None:
-        for file in files:
-            sync(file)
+        settle(files)
 
     def stop(self) -> None:
         """Every write is over when its call returns."""

@@ -14,7 +14,7 @@ from embedckpt.common.errors import DamagedDataError
 from embedckpt.storage.files import InputFile, write_anew, write_file
 from embedckpt.storage.location import Location
 from embedckpt.storage.outlets import vanished, write_into
-from embedckpt.storage.publish import sync
+from embedckpt.storage.settling import settle
 from embedckpt.store import zarr
 from embedckpt.store.arrays import StoredArray
 from embedckpt.store.digests import digest
@@ -80,8 +80,8 @@ class ArrayWriter:
     def hand_over(self, *, durably: bool = True) -> dict[int, str]:
         """The digest of each file that was written since the last call. Call while nothing is being written."""
         files, self._unreported = self._unreported, []
-        for file in files if durably else ():
-            sync(self.location(file))
+        if durably:
+            settle(map(self.location, files))
         return {file: self._digests[file] for file in files}
 
     def take_over(self, digests: Mapping[int, str]) -> None:

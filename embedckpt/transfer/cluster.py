@@ -30,6 +30,8 @@ _SECONDS_TO_STOP = 60.0
 _SECONDS_BETWEEN_LOOKS = 0.5  # at which workers there are
 _SECONDS_TO_FETCH = 10.0
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+# Here workers name the tasks that wait only for the disk, and so have given up their thread.
+_TOPIC = "embedckpt-settling"
 _LOGGERS = ("asyncio", "distributed", "tornado")
 _INSTALL = 'the extra `embedckpt[dask]`, from the project\'s path or git URL: pip install "./embedckpt[dask]"'
 
@@ -80,9 +82,14 @@ def _remote_functions() -> tuple[Callable[..., bytes | tuple[str, str | None]], 
     """Being local, these are pickled whole: so they run where embedckpt is absent, and can say so."""
 
     def do(version: str, name: str, work: bytes, task: bytes, folder: str) -> bytes | tuple[str, str | None]:
-        from distributed import get_worker
+        from distributed import get_worker, secede
 
         worker = get_worker()
+
+        def make_way() -> None:
+            worker.log_event(_TOPIC, worker.get_current_task())
+            secede()  # type: ignore[no-untyped-call]
+
         try:
             from embedckpt._version import VERSION as found
 
@@ -91,7 +98,7 @@ def _remote_functions() -> tuple[Callable[..., bytes | tuple[str, str | None]], 
             from embedckpt.transfer.cluster_worker import serve
         except ImportError:
             return worker.address, None
-        return serve(name, work, task, folder, lambda: f"work-{name}" in worker.data)
+        return serve(name, work, task, folder, lambda: f"work-{name}" in worker.data, make_way)
 
     def end(name: str) -> bool:
         from embedckpt.transfer import cluster_worker
@@ -109,7 +116,9 @@ class _Run:
         self._client = self._connect()
         #: For each future that is out: its task, and the worker that it was meant for.
         self._out: dict[Any, tuple[Any, str]] = {}
-        self._done: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._settling: set[str] = set()
+        #: Futures that are done, and the keys of those that are settling.
+        self._news: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._threads: dict[str, int] = {}
         self._looked, self._staffed = -_SECONDS_BETWEEN_LOOKS, time.monotonic()
 
@@ -129,6 +138,7 @@ class _Run:
     def results(self, tasks: Iterator[tuple[T, bytes]]) -> Iterator[tuple[T, bytes]]:
         self._check_pythons()
         with self._talking():
+            self._client.subscribe_topic(_TOPIC, lambda event: self._news.put(str(event[1])))
             work = self._client.submit(bytes, self._work, key=f"work-{self._name}")
         numbered = enumerate(tasks)
         upcoming = next(numbered, None)
@@ -138,10 +148,12 @@ class _Run:
                     self._submit(work, worker, upcoming[0], *upcoming[1])
                     upcoming = next(numbered, None)
             with suppress(queue.Empty):
-                future = self._done.get(timeout=_SECONDS_BETWEEN_LOOKS)
-                if (result := self._fetch(future)) is not None:
-                    yield self._out.pop(future)[0], result
-                    future.release()
+                news = self._news.get(timeout=_SECONDS_BETWEEN_LOOKS)
+                if isinstance(news, str):
+                    self._settling = {future.key for future in self._out} & {news, *self._settling}
+                elif (result := self._fetch(news)) is not None:
+                    yield self._out.pop(news)[0], result
+                    news.release()
 
     def _check_pythons(self) -> None:
         """Functions travel as bytecode, which can crash another release of Python."""
@@ -163,6 +175,7 @@ class _Run:
     def _vacancies(self) -> list[str]:
         """A worker for each task that may go out now: one for each idle thread, those of the idlest workers first.
 
+        A thread is idle while its last task settles, but not while two do: the disk sets the pace.
         Left to itself, Dask would queue every task on the one worker that has the work, and seldom move any.
         """
         if (now := time.monotonic()) - self._looked >= _SECONDS_BETWEEN_LOOKS:
@@ -177,7 +190,12 @@ class _Run:
                     remedy=f"start some with `dask worker {self._address}`",
                 )
         given = Counter(worker for _, worker in self._out.values())
-        places = [(n / most, name) for name, most in self._threads.items() for n in range(given[name], most)]
+        settling = Counter(worker for future, (_, worker) in self._out.items() if future.key in self._settling)
+        places = [
+            (n / most, name)
+            for name, most in self._threads.items()
+            for n in range(given[name], most + min(settling[name], most))
+        ]
         return [worker for _, worker in sorted(places)]
 
     def _submit(self, work: Any, worker: str, number: int, task: object, packed: bytes) -> None:
@@ -191,7 +209,7 @@ class _Run:
                 priority=-number,
             )
             self._out[future] = task, worker
-            future.add_done_callback(self._done.put)
+            future.add_done_callback(self._news.put)
 
     def _fetch(self, future: Any) -> bytes | None:
         """None if the result was lost with its worker, and is being made again."""
@@ -199,7 +217,7 @@ class _Run:
             try:
                 result: bytes | tuple[str, str | None] = future.result(_SECONDS_TO_FETCH)
             except TimeoutError:
-                future.add_done_callback(self._done.put)
+                future.add_done_callback(self._news.put)
                 return None
         if isinstance(result, bytes):
             return result

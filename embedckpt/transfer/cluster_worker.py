@@ -12,6 +12,8 @@ from typing import Any
 
 from embedckpt.common import interrupts
 from embedckpt.common.errors import StorageError
+from embedckpt.storage import settling
+from embedckpt.storage.location import Location
 from embedckpt.transfer import shipping
 
 _SECONDS_BETWEEN_LOOKS = 1.0  # at whether a job's client is still there
@@ -29,13 +31,15 @@ class _Copy:
         self._cleanup = ExitStack()
         self._work: Callable[[Any], Any] | None = None
 
-    def run(self, work: bytes, task: bytes) -> Any:
-        return self._thread.submit(self._run, work, task).result()
+    def run(self, work: bytes, task: bytes, folder: str) -> tuple[bytes, list[Location]]:
+        """The packed result, and the files that have to be made durable before it is given."""
+        return self._thread.submit(self._run, work, task, folder).result()
 
-    def _run(self, work: bytes, task: bytes) -> Any:
+    def _run(self, work: bytes, task: bytes, folder: str) -> tuple[bytes, list[Location]]:
         if self._work is None:
             self._work = shipping.unpack(work, self._cleanup)
-        return self._work(shipping.unpack(task, self._cleanup))
+        with settling.postponing() as files:
+            return shipping.pack_result(self._work(shipping.unpack(task, self._cleanup)), folder), files
 
     def close(self) -> None:
         self._thread.submit(self._cleanup.close)
@@ -64,8 +68,13 @@ class _Job:
                 del _jobs[name]
 
 
-def serve(name: str, work: bytes, task: bytes, folder: str, is_wanted: Callable[[], bool]) -> bytes:
-    """Do a task of the job `name`. Its copies are kept until `end`, or until `is_wanted` says no."""
+def serve(
+    name: str, work: bytes, task: bytes, folder: str, is_wanted: Callable[[], bool], make_way: Callable[[], None]
+) -> bytes:
+    """Do a task of the job `name`. Its copies are kept until `end`, or until `is_wanted` says no.
+
+    `make_way` is called when the task has only the disk left to wait for, and another may begin.
+    """
     with _lock:
         if name in _ended:
             return shipping.pack_failure(StorageError("the job was stopped"), folder)
@@ -75,13 +84,20 @@ def serve(name: str, work: bytes, task: bytes, folder: str, is_wanted: Callable[
         job.running += 1
         copy = job.idle.pop() if job.idle else _Copy(job.interrupted)
     try:
-        return shipping.pack_result(copy.run(work, task), folder)
+        try:
+            result, files = copy.run(work, task, folder)
+        finally:
+            with _lock:
+                job.idle.append(copy)
+        if files:
+            make_way()
+            settling.catch_up(files)
+        return result
     except BaseException as error:
         return shipping.pack_failure(error, folder)
     finally:
         with _lock:
             job.running -= 1
-            job.idle.append(copy)
 
 
 def end(name: str) -> bool:

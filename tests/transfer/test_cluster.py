@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,8 @@ import embedckpt
 from embedckpt.common import interrupts
 from embedckpt.common.errors import ConflictError, RequestError, StorageError
 from embedckpt.operations.sources import open_source
+from embedckpt.storage.location import Location
+from embedckpt.storage.settling import settle
 from embedckpt.store.digests import MissingFileError
 from embedckpt.transfer import cluster as runner
 from embedckpt.transfer.cluster import run_on_cluster
@@ -63,6 +66,30 @@ def test_few_tasks_are_out_at_a_time(cluster):
     tasks = (drawn.append(number) or number for number in range(30))
     run_on_cluster(cluster.address, abs, tasks, lambda *_: ahead.append(len(drawn) - len(ahead)))
     assert len(ahead) == 30 and max(ahead) <= 2 + 1
+
+
+def test_a_thread_goes_on_while_one_task_waits_for_the_disk_but_no_result_comes_before_that(cluster, tmp_path):
+    """A named pipe stands for a slow disk: opening it waits for a writer, and then `fsync` fails."""
+    os.mkfifo(pipe := tmp_path / "pipe")
+
+    def work(task):
+        (tmp_path / f"started-{task}").touch()
+        settle([Location(str(pipe))])
+
+    def let_go():
+        wait_until(lambda: len(list(tmp_path.glob("started-*"))) >= 4)
+        time.sleep(1)
+        return len(list(tmp_path.glob("started-*"))), os.open(pipe, os.O_RDWR)
+
+    taken = []
+    with ThreadPoolExecutor(1) as pool:
+        meanwhile = pool.submit(let_go)
+        with pytest.raises(OSError) as raised:
+            run_on_cluster(cluster.address, work, range(30), lambda task, _: taken.append(task))
+    started, writer = meanwhile.result()
+    os.close(writer)
+    assert (started, taken) == (2 * 2, [])
+    assert (raised.value.errno, raised.value.filename) == (errno.EINVAL, str(pipe))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import io
 import os
@@ -120,4 +121,5 @@ def main() -> None:
         _ignore_signals()
     except Interrupted as interrupt:
         code = 128 + interrupt.number
+    gc.freeze()  # or Python would walk all that was imported once more, for a quarter of a second with Dask
     sys.exit(code)

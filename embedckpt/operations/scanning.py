@@ -12,7 +12,7 @@ from embedckpt.conventions.catalog import Holding, Part, Source, interleaving
 from embedckpt.operations.options import Resources, budget_of
 from embedckpt.store.grid import FILE_SIZE
 from embedckpt.store.source import StoreSource
-from embedckpt.transfer.plan import Plan, make_plan
+from embedckpt.transfer.plan import Move, Plan, make_plan
 from embedckpt.transfer.runner import read_window
 from embedckpt.transfer.sweeps import Checksums, Gatherer, Step, packing, sweep
 
@@ -50,7 +50,7 @@ def run_visits(
     budget = replace(budget, window=min(budget.window, (budget.spare // budget.threads - _BESIDE_WINDOWS) // windows))
     leading = _by_source(visit.reads[0] for visit in by_part.values())
     plans = [make_plan(source, parts, budget) for source, parts in leading.items()]
-    moves = (m if consecutive else replace(m, stride=_stride(by_part[m.part])) for each in plans for m in each.moves)
+    moves = (m if consecutive else _by_shard(m, by_part[m.part]) for each in plans for m in each.moves)
     plan = Plan(tuple(moves), min((each.threads for each in plans), default=1))
     reads = _by_source(read for move in plan.moves for read in by_part[move.part].reads)
     for source, parts in reads.items():
@@ -60,11 +60,11 @@ def run_visits(
     return plan.nbytes
 
 
-def _stride(visit: Visit) -> int:
-    """In a bucket, consecutive ids would take a request for each shard. Ids this far apart lie together everywhere."""
-    if not any(source.catalog.location.is_remote for source, _ in visit.reads):
-        return 1
-    return math.gcd(*(interleaving(source, part) for source, part in visit.reads))
+def _by_shard(move: Move, visit: Visit) -> Move:
+    """In a bucket, each window of consecutive ids would take a request for each shard."""
+    if len(move) == 1 or not any(source.catalog.location.is_remote for source, _ in visit.reads):
+        return move
+    return replace(move, stride=math.gcd(*(interleaving(source, part) for source, part in visit.reads)))
 
 
 def _by_source(reads: Iterable[tuple[Source, Part]]) -> dict[Source, list[Part]]:

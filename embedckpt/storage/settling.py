@@ -27,7 +27,7 @@ def settle(files: Iterable[Location]) -> None:
 
 @contextmanager
 def postponing() -> Iterator[list[Location]]:
-    """Collect what this thread would `settle`. Give it to `catch_up` before reporting the work."""
+    """Collect what this thread would `settle`. Give each file to `catch_up` before reporting the work."""
     files: list[Location] = []
     token = _postponed.set(files)
     try:
@@ -36,9 +36,8 @@ def postponing() -> Iterator[list[Location]]:
         _postponed.reset(token)
 
 
-def catch_up(files: Iterable[Location]) -> None:
-    """Make files durable, and free their cache: a worker does not read them, and reused pages are the fastest."""
-    for file in files:
-        with opened(file, os.O_RDONLY) as fd:
-            os.fsync(fd)
-            evict(fd)
+def catch_up(file: Location) -> None:
+    """Make a file durable, and free its cache: a worker does not read it, and reused pages are the fastest."""
+    with opened(file, os.O_RDONLY) as fd:
+        os.fsync(fd)
+        evict(fd)

@@ -263,5 +263,6 @@ class _Run:
             self._client.cancel(list(self._out))
             while self._client.status == "running":
                 if False not in self._client.run(self._end, self._name, on_error="return").values():
-                    return
+                    break
                 time.sleep(0.02)
+            self._client.unsubscribe_topic(_TOPIC)  # a scheduler remembers subscribers that have left

@@ -91,7 +91,10 @@ def serve(
                 job.idle.append(copy)
         if files:
             make_way()
-            settling.catch_up(files)
+        for file in files:
+            if job.interrupted.is_set():
+                raise StorageError("the job was stopped")
+            settling.catch_up(file)
         return result
     except BaseException as error:
         return shipping.pack_failure(error, folder)

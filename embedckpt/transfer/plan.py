@@ -62,8 +62,9 @@ class Move:
 
     @property
     def window_bytes(self) -> int:
-        rows = self.cut.cells if isinstance(self.cut, Grid) else min(self.cut, len(self.part.ids))
-        return rows * self.part.row_bytes
+        if isinstance(self.cut, Grid):
+            return self.cut.cells * self.part.row_bytes
+        return min(self.cut, ceil_div(len(self.part.ids), self.stride)) * self.part.row_bytes
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 import math
 import random
+from dataclasses import replace
 from itertools import islice
 
 import pytest
@@ -43,3 +44,8 @@ def test_a_compressed_tensor_is_not_spread_thinner_than_its_chunks():
     tasks = cut(plan, [{"stack": math.inf}, {"stack": math.inf}, {"other": math.inf}, {"chunked": 512 * MIB}])
     whole = range(64)
     assert list(tasks) == [((0, whole), (1, whole)), ((2, whole),), ((3, whole[:32]),), ((3, whole[32:]),)]
+
+
+def test_windows_of_one_shard_count_as_what_they_hold():
+    (move,) = plan_of(1024 * MIB).moves
+    assert len(list(cut(Plan((replace(move, stride=1024),), 1), [{}]))) == len(list(cut(Plan((move,), 1), [{}])))

@@ -95,11 +95,17 @@ class Moving:
         return Attempt(identity_of(self._source, cargo, form, self._batches) if self._is_recorded else None, resume)
 
     def run(self, target: Destination, journal: Journal | None) -> None:
-        carrier = Carrier(self._batches, self._source, target, self._edits.stages() if self._edits else None)
+        passes = self._edits.stages() if self._edits else None
+        carrier = Carrier(self._batches, self._source, target, passes, frees_cache=self._crowds_cache())
         resources = self._resources
         self._resumed = carrier.carry(journal if self._is_recorded else None, resources.scheduler, resources.progress)
         if journal and journal.objection:
             self._warnings = (f"started over, since {journal.objection}",)
+
+    def _crowds_cache(self) -> bool:
+        """Whether a checkpoint on a disk would vie for memory with decoded arrays in scratch space."""
+        is_on_disk = self._files is not None and not self._output.is_remote
+        return is_on_disk and any(unpacking(self._source, move.part) for move in self.plan.moves)
 
     def completed(self, report: TransferReport) -> TransferReport:
         moves, files = self.plan.moves, self._files

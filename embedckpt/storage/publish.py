@@ -24,7 +24,11 @@ def sync(location: Location) -> None:
     if location.is_remote:
         return
     with opened(location, os.O_RDONLY) as fd:
-        os.fsync(fd)
+        try:
+            os.fsync(fd)
+        except OSError:
+            _syscalls.evict(fd)  # Linux now calls the lost pages clean, and a resumed run would find them sound
+            raise
 
 
 def sync_tree(location: Location) -> None:

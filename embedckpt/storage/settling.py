@@ -1,4 +1,4 @@
-"""Making a task's files durable before its receipt is given, which a worker may do while its next task runs."""
+"""Making the files of one batch durable, and freeing their cache, while the next is being written."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _postponed: ContextVar[list[Location] | None] = ContextVar("postponed", default=
 
 
 def settle(files: Iterable[Location]) -> None:
-    """Make files durable: now, or else, within `postponing`, before anyone hears of them. Objects are already."""
+    """Make files durable: now, or else, within `postponing`, when its user sees to it. Objects are already."""
     local = [file for file in files if not file.is_remote]
     if (postponed := _postponed.get()) is not None:
         postponed += local
@@ -27,7 +27,7 @@ def settle(files: Iterable[Location]) -> None:
 
 @contextmanager
 def postponing() -> Iterator[list[Location]]:
-    """Collect what this thread would `settle`. Give each file to `catch_up` before reporting the work."""
+    """Collect what this thread would `settle`. Make each file durable before anything relies on it."""
     files: list[Location] = []
     token = _postponed.set(files)
     try:
@@ -37,7 +37,11 @@ def postponing() -> Iterator[list[Location]]:
 
 
 def catch_up(file: Location) -> None:
-    """Make a file durable, and free its cache: a worker does not read it, and reused pages are the fastest."""
+    sync(file)
+    uncache(file)
+
+
+def uncache(file: Location) -> None:
+    """Free the cache of as much as the disk has. The next file then gets those pages, which are faster than fresh."""
     with opened(file, os.O_RDONLY) as fd:
-        os.fsync(fd)
         evict(fd)

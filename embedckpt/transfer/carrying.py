@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,9 @@ from embedckpt.common.errors import DamagedDataError, StorageError
 from embedckpt.conventions import receipts
 from embedckpt.conventions.catalog import Part, Source
 from embedckpt.conventions.receipts import Destination, SourceReceipt, Written
+from embedckpt.storage import settling
 from embedckpt.storage.journal import Journal
+from embedckpt.storage.location import Location
 from embedckpt.transfer.batches import Batch, Batches
 from embedckpt.transfer.cluster import run_on_cluster
 from embedckpt.transfer.plan import Plan
@@ -24,6 +27,8 @@ Roundings: TypeAlias = tuple[tuple[str, str, float], ...]
 
 # Receipts are recorded together, in at most about so many entries.
 _MOST_ENTRIES = 1024
+# The disk may be so far behind, and only what it has can leave the cache.
+_BATCHES_IN_CACHE = 3
 
 
 class Passes(Protocol):
@@ -65,6 +70,8 @@ class Carrier:
     source: Source
     target: Destination
     passes: Passes | None = None
+    #: Whether threads, as workers do, free the cache of each batch's files. Only if there is a journal.
+    frees_cache: bool = False
 
     def carry(self, journal: Journal | None, scheduler: str | None, progress: Progress | None) -> int:
         """Do what is left to do, and verify the source. Returns the bytes that an earlier run had done."""
@@ -73,6 +80,7 @@ class Carrier:
         meter = _Meter(self.batches.plan.nbytes, progress)
         meter.add(resumed := sum(map(self._bytes_of, done)))
         unrecorded, unverified = list[Receipt](), list[SourceReceipt]()
+        recent = deque[list[Location]](maxlen=_BATCHES_IN_CACHE)
 
         def take_over(receipt: Receipt) -> None:
             unverified.append(receipt.source)
@@ -92,7 +100,11 @@ class Carrier:
             meter.add(self._bytes_of(number))
 
         def from_threads(number: int) -> None:
-            record(receipt := self._receipt(number, durably=False))
+            with settling.postponing() as files:  # until the commit, which makes all of the output durable
+                record(receipt := self._receipt(number, durably=self.frees_cache))
+            for file in set().union(*recent):
+                settling.uncache(file)
+            recent.append(files)
             unverified.append(receipt.source)
 
         for receipt in done.values():

@@ -8,7 +8,7 @@ from embedckpt.common import commit_point
 from embedckpt.common.errors import ConflictError
 from embedckpt.storage.files import write_file
 from embedckpt.storage.location import Location
-from embedckpt.storage.publish import publish, read_current, replace_if, sync_tree
+from embedckpt.storage.publish import publish, read_current, replace_if, sync, sync_tree
 from embedckpt.storage.staging import Staging, is_staging
 from tests.storage.holder import killed_after
 
@@ -111,3 +111,16 @@ def test_everything_in_a_tree_is_synced(root, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda fd: synced.add(os.fstat(fd).st_ino))
     sync_tree(root / "tree")
     assert synced == {os.stat((root / name).path).st_ino for name in (".", "tree", "tree/deep", "tree/deep/file")}
+
+
+def test_what_could_not_be_synced_is_dropped_from_the_cache(tmp_path, monkeypatch):
+    def failing(fd):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    (file := tmp_path / "file").write_bytes(b"data")
+    evicted = []
+    monkeypatch.setattr(os, "fsync", failing)
+    monkeypatch.setattr("embedckpt.storage._syscalls.evict", lambda fd: evicted.append(os.fstat(fd).st_ino))
+    with pytest.raises(OSError):
+        sync(Location(str(file)))
+    assert evicted == [file.stat().st_ino]

@@ -43,7 +43,7 @@ test-buckets: $(VENV)/.installed-test
 test-install:
 	PYTHON="$(PYTHON)" sh tests/install.sh
 
-benchmark: $(VENV)/.installed $(TENSORFLOW_VENV)/.installed $(JAX_VENV)/.installed
+benchmark: $(VENV)/.installed-test $(TENSORFLOW_VENV)/.installed $(JAX_VENV)/.installed
 	$(VENV)/bin/python -m benchmarks $(ARGS) \
 		--tensorflow-python $(abspath $(TENSORFLOW_VENV))/bin/python --jax-python $(abspath $(JAX_VENV))/bin/python
 

@@ -103,7 +103,7 @@ class Moving:
             self._warnings = (f"started over, since {journal.objection}",)
 
     def _crowds_cache(self) -> bool:
-        """Whether a checkpoint on a disk would vie for memory with decoded arrays in scratch space."""
+        """Whether a checkpoint on a disk would vie for memory with what is decoded, or passed over first by an edit."""
         is_on_disk = self._files is not None and not self._output.is_remote
         return is_on_disk and any(unpacking(self._source, move.part) for move in self.plan.moves)
 

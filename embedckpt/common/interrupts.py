@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import threading
 
+from embedckpt.common.errors import StorageError
+
 _thread = threading.local()
 
 
@@ -14,3 +16,8 @@ def watch(interrupted: threading.Event) -> None:
 
 def is_interrupted() -> bool:
     return hasattr(_thread, "interrupted") and _thread.interrupted.is_set()
+
+
+def stopped() -> StorageError:
+    """The failure of a task whose job no longer wants it."""
+    return StorageError("the job was stopped")

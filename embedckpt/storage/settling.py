@@ -36,11 +36,6 @@ def postponing() -> Iterator[list[Location]]:
         _postponed.reset(token)
 
 
-def catch_up(file: Location) -> None:
-    sync(file)
-    uncache(file)
-
-
 def uncache(file: Location) -> None:
     """Free the cache of as much as the disk has. The next file then gets those pages, which are faster than fresh."""
     with opened(file, os.O_RDONLY) as fd:

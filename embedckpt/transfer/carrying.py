@@ -10,7 +10,7 @@ from functools import partial
 from typing import Protocol, TypeAlias
 
 from embedckpt.common import interrupts
-from embedckpt.common.errors import DamagedDataError, StorageError
+from embedckpt.common.errors import DamagedDataError
 from embedckpt.conventions import receipts
 from embedckpt.conventions.catalog import Part, Source
 from embedckpt.conventions.receipts import Destination, SourceReceipt, Written
@@ -172,7 +172,7 @@ class Carrier:
     def _on_this_thread(self, plan: Plan) -> None:
         for part, ids in plan.tasks():
             if interrupts.is_interrupted():
-                raise StorageError("the job was stopped")
+                raise interrupts.stopped()
             self._move(None, part, ids)
 
     def _do(self, batch: Batch, copy: Callable[[Plan], None]) -> None:

@@ -11,9 +11,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from embedckpt.common import interrupts
-from embedckpt.common.errors import StorageError
 from embedckpt.storage import settling
 from embedckpt.storage.location import Location
+from embedckpt.storage.publish import sync
 from embedckpt.transfer import shipping
 
 _SECONDS_BETWEEN_LOOKS = 1.0  # at whether a job's client is still there
@@ -77,7 +77,7 @@ def serve(
     """
     with _lock:
         if name in _ended:
-            return shipping.pack_failure(StorageError("the job was stopped"), folder)
+            return shipping.pack_failure(interrupts.stopped(), folder)
         if name not in _jobs or _jobs[name].is_closed:
             _jobs[name] = _Job(name, is_wanted)
         job = _jobs[name]
@@ -93,8 +93,9 @@ def serve(
             make_way()
         for file in files:
             if job.interrupted.is_set():
-                raise StorageError("the job was stopped")
-            settling.catch_up(file)
+                raise interrupts.stopped()
+            sync(file)
+            settling.uncache(file)
         return result
     except BaseException as error:
         return shipping.pack_failure(error, folder)

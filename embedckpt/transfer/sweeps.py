@@ -13,7 +13,6 @@ from itertools import islice
 from typing import Any, Protocol, TypeAlias
 
 from embedckpt.common import interrupts
-from embedckpt.common.errors import StorageError
 from embedckpt.common.ranges import ceil_div
 from embedckpt.common.sizes import KIB, MIB
 from embedckpt.conventions import receipts
@@ -132,7 +131,7 @@ class _Work:
         for number, windows in task:
             for ids in islice(self.plan.moves[number].windows(), windows.start, windows.stop):
                 if interrupts.is_interrupted():
-                    raise StorageError("the job was stopped")
+                    raise interrupts.stopped()
                 self.steps[number].work(ids)
         return [gatherer.hand_over() for gatherer in (*gatherers, *self.shared)]
 
